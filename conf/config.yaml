@@ -1,0 +1,52 @@
+defaults:
+  - _self_
+  - model: crelu
+  - loss: joint_ce
+  - dataset: digits
+  - detector: none
+  - experiment: null
+  - override hydra/sweeper: grid
+  - override hydra/launcher: local
+  - override hydra/help: mpt_sweep
+
+# Training. A change here makes a new run.
+alpha: 4
+batch_size: 64
+seed: 0
+epochs: 150
+lr: 0.01
+momentum: 0.9
+weight_decay: 0
+schedule: constant  # or cosine
+crop: 0             # pixels of padding before a random crop
+flip: false
+prior_ratio: 1      # uniform images per real image, for the joint losses
+precision: auto     # bf16 where the hardware has it; or bf16, fp32
+
+# Evaluation. A change here reuses the stored weights.
+ood: null           # a list of names or paths; null takes dataset.ood
+extra_ood: []       # added to that list
+ood_fit: resize     # or pad, keep
+noise_levels: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
+
+# Where and how to run.
+data_dir: data
+out_dir: results
+cache_dir: null     # decoded images; null is out_dir/cache
+site: null          # a YAML file of SLURM settings
+device: auto        # or cpu, cuda, cuda:1
+workers: auto
+threads: auto       # for each run on a CPU
+runs_per_gpu: auto
+compile: auto
+checkpoint_seconds: 60
+dry_run: false
+
+hydra:
+  # A single run is a grid of one, so everything goes through the sweeper.
+  mode: MULTIRUN
+  job:
+    name: mpt_sweep
+  hydra_logging:
+    version: 1
+    disable_existing_loggers: false

@@ -1,0 +1,2 @@
+name: mnist
+ood: [kmnist, fashion_mnist]

@@ -1,0 +1,2 @@
+# softmax, energy and max_energy are always measured.
+name: none

@@ -1,0 +1,2 @@
+name: react
+percentile: 0.9

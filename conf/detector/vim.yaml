@@ -1,0 +1,2 @@
+name: vim
+d: null  # principal dimensions; null is half the features

@@ -1,0 +1,28 @@
+app_name: mpt_sweep
+header: Train and judge grids of MPT-regularised image classifiers.
+footer: Hydra's own flags (--cfg job, --config-dir DIR, ...) are listed by --hydra-help.
+template: |
+  ${hydra.help.header}
+
+  == Sweeps ==
+  python -m mpt_sweep -m alpha=1,2,4,8                        the quick demo, on 8x8 digits
+  python -m mpt_sweep -m dataset=mnist 'seed=range(3)'        lists and ranges multiply into a grid
+  python -m mpt_sweep -m experiment=mini                      real images, under an hour on two cores
+  python -m mpt_sweep -m experiment=paper dry_run=true        the 1080 runs, what is done, the cost
+  python -m mpt_sweep -m experiment=paper hydra/launcher=slurm hydra.launcher.partition=gpu
+  python -m mpt_sweep -m dataset=custom dataset.path=pets ood=[other] detector=knn,odin
+
+  Repeating a command does only what is missing. Ctrl-C saves checkpoints and stops.
+
+  == Other commands (each has --help) ==
+  python -m mpt_sweep prepare [overrides]      get and check the data that a sweep needs
+  python -m mpt_sweep status DIR               count runs by state, with causes of failure
+  python -m mpt_sweep cancel DIR               end the sweep's SLURM jobs
+  python -m mpt_sweep report DIR [DIR ...]     tables, figures, verdicts and one HTML page
+  python -m mpt_sweep predict RUN IMAGES...    each image's class, OOD score and verdict
+
+  == Groups (group=option) ==
+  $APP_CONFIG_GROUPS
+  == Settings (key=value) ==
+  $CONFIG
+  ${hydra.help.footer}

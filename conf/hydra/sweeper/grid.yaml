@@ -1,0 +1,2 @@
+_target_: hydra_plugins.mpt_sweep_sweeper.GridSweeper
+params: null

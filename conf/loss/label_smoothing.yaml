@@ -1,0 +1,2 @@
+name: label_smoothing
+smoothing: 0.1

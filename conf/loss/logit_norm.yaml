@@ -1,0 +1,2 @@
+name: logit_norm
+temperature: 0.04

@@ -1,0 +1,2 @@
+name: wrn40
+width: 2  # the widening factor

@@ -1,0 +1,83 @@
+"""Expands overrides into the configs that Hydra would compose, without composing each one."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, QuotedString
+from omegaconf import DictConfig, OmegaConf
+
+from mpt_sweep.errors import UserError
+
+MAX_RUNS = 100_000
+
+
+def expand(master: DictConfig, loader: ConfigLoader, lines: list[str]) -> Iterator[dict[str, Any]]:
+    """Hydra composes once for each choice of groups; axes of plain values are then set in place."""
+    latest: dict[tuple[str, str | None], Override] = {}
+    for override in OverridesParser.create(config_loader=loader).parse_overrides(lines):
+        latest[override.key_or_group, override.package] = override
+    overrides = list(latest.values())
+    choices = [_choices(override) for override in overrides]
+    if (count := math.prod(map(len, choices))) > MAX_RUNS:
+        raise UserError(f"the grid has at least {count:,} runs, and the limit is {MAX_RUNS:,}")
+
+    in_place = [_is_plain_axis(override, overrides, loader) for override in overrides]
+    keys = [override.key_or_group for override in itertools.compress(overrides, in_place)]
+    values = [
+        [value.text if isinstance(value, QuotedString) else value for value in o.sweep_iterator()]
+        for o in itertools.compress(overrides, in_place)
+    ]
+    composed = (
+        options[:1] if plain else options for options, plain in zip(choices, in_place, strict=True)
+    )
+    for chosen in itertools.product(*composed):
+        config = loader.load_sweep_config(master, list(chosen))
+        HydraConfig.instance().set_config(config)  # for ${hydra:...}
+        job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        previous: tuple[object, ...] = (object(),) * len(keys)
+        for point in itertools.product(*values):
+            for key, value, before in zip(keys, point, previous, strict=True):
+                if value is not before:
+                    OmegaConf.update(job, key, value)
+            previous = point
+            plain = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
+            assert isinstance(plain, dict)
+            yield {str(key): value for key, value in plain.items()}
+
+
+def _choices(override: Override) -> list[str]:
+    key = override.get_key_element()
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    if not override.is_discrete_sweep():
+        raise UserError(f"{override.input_line}: a grid takes lists and range(), not interval()")
+    if override.key_or_group == "experiment":
+        raise UserError("an experiment is a grid of its own; run one at a time")
+    values = list(itertools.islice(override.sweep_string_iterator(), MAX_RUNS + 1))
+    if not values:
+        raise UserError(f"{override.input_line} is empty, so the grid has no runs")
+    return [f"{key}={value}" for value in values]
+
+
+def _is_plain_axis(axis: Override, overrides: list[Override], loader: ConfigLoader) -> bool:
+    """Whether setting its values last gives what Hydra's order of overrides would."""
+    key = axis.key_or_group
+    if not axis.is_sweep_override() or axis.is_delete() or loader.get_group_options(key):
+        return False
+    overlapping = any(
+        key.startswith(f"{other.key_or_group}.") or other.key_or_group.startswith(f"{key}.")
+        for other in overrides
+        if not loader.get_group_options(other.key_or_group) or other.is_delete() or _has_dict(other)
+    )
+    nested = any(isinstance(value, dict | list) for value in axis.sweep_iterator())
+    return not overlapping and not nested
+
+
+def _has_dict(override: Override) -> bool:
+    values = override.sweep_iterator() if override.is_sweep_override() else [override.value()]
+    return any(isinstance(value, dict) for value in values)

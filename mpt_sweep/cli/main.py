@@ -1,0 +1,48 @@
+"""Chooses the subcommand, and shows errors. Each command imports only what it needs."""
+
+import argparse
+import os
+import signal
+import sys
+from importlib import import_module
+
+from mpt_sweep.errors import UserError, suggestion
+from mpt_sweep.terminal import note
+
+_COMMANDS = {"status": "cluster", "cancel": "cluster", "report": "report", "predict": "predict"}
+
+
+def main() -> int:
+    try:
+        status = _dispatch(sys.argv[1:])
+        sys.stdout.flush()
+        return status
+    except UserError as error:
+        note(f"error: {error}")
+        return 2
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        note(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        note("Stopped.")
+        return 128 + signal.SIGINT
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else ""
+    if first in _COMMANDS:
+        command = getattr(import_module(f"mpt_sweep.cli.{_COMMANDS[first]}"), first)
+        parser = argparse.ArgumentParser(
+            f"python -m mpt_sweep {first}", description=command.__doc__
+        )
+        return command(parser, arguments[1:])
+    if first.isalpha() and first != "prepare":
+        hint = suggestion(first, [*_COMMANDS, "prepare"])
+        raise UserError(f"{first} is neither a command nor key=value; see --help.{hint}")
+    from mpt_sweep.cli.sweep import through_hydra
+
+    prepare_only = first == "prepare"
+    return through_hydra(arguments[prepare_only:], prepare_only=prepare_only)

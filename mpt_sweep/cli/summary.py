@@ -1,0 +1,140 @@
+"""What a sweep prints before it starts and when it ends."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from mpt_sweep.specs import cost
+from mpt_sweep.specs.runs import DEMO_NOTICE, Job, Training
+from mpt_sweep.store.folders import RunFolder
+from mpt_sweep.store.survey import Entry
+from mpt_sweep.terminal import columns, duration, plural
+
+_AXES = ("dataset", "loss", "alpha", "batch_size", "seed")
+_METRICS = {"train_accuracy": "train acc", "test_accuracy": "test acc", "noise_auc": "noise AUC"}
+_MOST_ROWS = 60
+_MOST_FAILURES = 20
+
+
+def describe_data(jobs: Sequence[Job], notes: list[str]) -> str:
+    sets = dict.fromkeys(images for job in jobs for images in job.image_sets)
+    lines = [
+        f"{images}, {images.height}×{images.width}"
+        + (", a SUBSET" if images.subset_of else "")
+        + ("" if images.fingerprint else " (not checked)")
+        for images in sets
+    ]
+    demo = [DEMO_NOTICE] if any(job.run.settings.dataset == "digits" for job in jobs) else []
+    return "\n".join([*demo, *dict.fromkeys(lines), *notes])
+
+
+def _settings_table(settings: Sequence[Training]) -> list[dict[str, Any]]:
+    """The grid's axes, and any other setting that varies."""
+    flat = [each.flat() for each in settings]
+    keys = dict.fromkeys(key for row in flat for key in row)
+    shown = [k for k in keys if k in _AXES or len({repr(row[k]) for row in flat if k in row}) > 1]
+    return [{key: _cell(row.get(key, "")) for key in shown} for row in flat]
+
+
+def _cell(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    header = list(dict.fromkeys(key for row in rows for key in row))
+    return columns(header, ([row.get(key, "-") for key in header] for row in rows))
+
+
+def dry_run(jobs: Sequence[Job], out_dir: Path) -> tuple[str, list[Job]]:
+    """The listing, and the jobs that have work left."""
+    unchecked = {path.parent.name.rpartition("-")[0] for path in out_dir.glob("runs/*/record.json")}
+    rows, pending, flops = _settings_table([job.run.settings for job in jobs]), [], 0.0
+    for row, job in zip(rows, jobs, strict=True):
+        folder = RunFolder.of(out_dir, job.name)
+        if not job.run.train.fingerprint and job.run.settings.name in unchecked:
+            row["state"] = "done (data not checked)"
+        elif folder.is_done(job):
+            row["state"] = "done"
+        elif folder.record.exists() or folder.draft.exists():
+            row["state"] = "to evaluate"
+            pending.append(job)
+        else:
+            row["state"] = "to resume" if folder.checkpoint.exists() else "to train"
+            flops += cost.training_flops(job.run)
+            pending.append(job)
+        row["PFLOP"] = f"{cost.training_flops(job.run) / 1e15:.3g}"
+    petaflop = f"{flops / 1e15:,.0f}" if flops >= 1e17 else f"{flops / 1e15:.3g}"
+    lines = [
+        _table(rows),
+        f"Dry run: {len(jobs)} runs, {len(jobs) - len(pending)} done, {len(pending)} to run.",
+        f"Training left: {petaflop} PFLOP if none diverges. On one CPU core with bfloat16, roughly "
+        f"{duration(sum(map(cost.core_seconds, pending)))} with evaluation.",
+        f"GPU speed is unmeasured; one that sustains 100 TFLOP/s would train for {flops / 3.6e17:.3g} h.",
+    ]
+    if any(job.run.settings.model.target for job in jobs):
+        lines.append("Your own model is counted as a ResNet-18.")
+    return "\n".join(lines), pending
+
+
+def results(entries: Sequence[Entry], failures: dict[str, str]) -> str:
+    rows, states = [], Counter[str]()
+    labels = _settings_table([entry.job.run.settings for entry in entries])
+    several = any(len(entry.job.evaluations) > 1 for entry in entries)
+    for label, entry in zip(labels, entries, strict=True):
+        failed = entry.job.name in failures
+        state = "failed" if failed else entry.status if entry.done else "unfinished"
+        states[state] += 1
+        for number, evaluation in enumerate(entry.job.evaluations, 1):
+            figures = entry.record.headline(evaluation) if entry.record else {}
+            stuck = entry.record and entry.record.at_chance(figures.get("test_accuracy", 1))
+            metrics = {
+                _METRICS.get(name, name.replace("auroc_", "AUROC ")): value
+                for name, value in figures.items()
+                if name in _METRICS or name.startswith("auroc_")
+            }
+            which = {"evaluation": f"{number} ({evaluation.ood_fit})"} if several else {}
+            rows.append((label | which, state + (" (at chance)" if stuck else ""), metrics))
+    lines = [_each_run(rows) if len(rows) <= _MOST_ROWS else _over_seeds(rows)]
+    lines.append(
+        f"{plural(len(entries), 'run')}: " + ", ".join(f"{n} {s}" for s, n in states.items())
+    )
+    failed_entries = [entry for entry in entries if entry.job.name in failures]
+    for entry in failed_entries[:_MOST_FAILURES]:
+        lines.append(
+            f"FAILED {entry.job.name}: {failures[entry.job.name]}\n  see {entry.folder.failure}"
+        )
+    if len(failed_entries) > _MOST_FAILURES:
+        lines.append(
+            f"and {len(failed_entries) - _MOST_FAILURES} more; the status command lists all."
+        )
+    return "\n".join(lines)
+
+
+_Row = tuple[dict[str, str], str, dict[str, float]]
+
+
+def _each_run(rows: list[_Row]) -> str:
+    return _table(
+        [
+            label | {"status": state} | {name: f"{value:.3f}" for name, value in metrics.items()}
+            for label, state, metrics in rows
+        ]
+    )
+
+
+def _over_seeds(rows: list[_Row]) -> str:
+    groups: dict[tuple[tuple[str, str], ...], list[_Row]] = {}
+    for row in rows:
+        key = tuple(item for item in row[0].items() if item[0] not in ("seed", "batch_size"))
+        groups.setdefault(key, []).append(row)
+    table = []
+    for key, members in groups.items():
+        states = ", ".join(f"{n} {state}" for state, n in Counter(m[1] for m in members).items())
+        names = dict.fromkeys(name for _, _, metrics in members for name in metrics)
+        means = {
+            name: f"{fmean(m[2][name] for m in members if name in m[2]):.3f}" for name in names
+        }
+        table.append(dict(key) | {"runs": states} | means)
+    return f"{_table(table)}\nMeans of the finished runs, over seeds and batch sizes."

@@ -1,0 +1,1 @@
+"""Images from any source, decoded once into arrays of bytes."""

@@ -1,0 +1,100 @@
+"""The one form that all sources are brought to, and changes of size."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import psutil
+from PIL import Image, ImageOps
+
+from mpt_sweep.errors import UserError
+from mpt_sweep.specs.runs import OodFit
+
+MAX_BYTES = 16 * 2**30
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: np.ndarray  # uint8, N × H × W × 3
+    labels: np.ndarray  # int64; zeros for an OOD set
+    class_names: tuple[str, ...] = ()
+
+    @classmethod
+    def unlabelled(cls, pixels: np.ndarray) -> Self:
+        return cls(pixels, np.zeros(len(pixels), np.int64))
+
+    def take(self, chosen: np.ndarray) -> "Images":
+        return Images(self.pixels[chosen], self.labels[chosen], self.class_names)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The size to bring images to. Those larger than it are always resized."""
+
+    height: int
+    width: int
+    fit: OodFit = "resize"
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        size = (self.width, self.height)
+        if self.fit == "resize" or image.width > self.width or image.height > self.height:
+            return image.resize(size, Image.Resampling.BILINEAR)  # Pillow antialiases
+        if self.fit == "keep":
+            return image
+        left, top = (self.width - image.width) // 2, (self.height - image.height) // 2
+        right, bottom = self.width - image.width - left, self.height - image.height - top
+        return ImageOps.expand(image, (left, top, right, bottom))
+
+
+def check_size(source: object, shape: tuple[int, ...], item_bytes: int = 1) -> None:
+    """Refuse before allocating. Preparing a set can hold it twice."""
+    needed = math.prod(shape) * item_bytes
+    limit = min(MAX_BYTES, psutil.virtual_memory().available // 2)
+    if needed > limit:
+        raise UserError(
+            f"{source} would take {needed / 2**30:,.1f} GiB decoded, over the limit of "
+            f"{limit / 2**30:.1f} GiB (half the free memory, and {MAX_BYTES >> 30} GiB at most); "
+            "use fewer images or a smaller dataset.size"
+        )
+
+
+def as_rgb(source: object, pixels: np.ndarray, shape: Shape | None) -> np.ndarray:
+    """From N × H × W, or N × H × W × 3, bytes."""
+    if shape is not None and pixels.shape[1:3] != (shape.height, shape.width):
+        check_size(source, (len(pixels), shape.height, shape.width, 3))
+        first = np.asarray(shape.apply(Image.fromarray(pixels[0])))
+        fitted = np.empty((len(pixels), *first.shape), np.uint8)
+        for index, image in enumerate(pixels):
+            fitted[index] = shape.apply(Image.fromarray(image))
+        pixels = fitted
+    if pixels.ndim == 3:
+        check_size(source, (*pixels.shape, 3))
+        pixels = np.stack([pixels] * 3, axis=-1)
+    return np.ascontiguousarray(pixels)
+
+
+def hold_out(source: object, images: Images, share: float, seed: int) -> tuple[Images, Images]:
+    """Split off `share` of each class, leaving at least one image on each side."""
+    random = np.random.default_rng(seed)
+    held = np.zeros(len(images.labels), bool)
+    for label, name in enumerate(images.class_names):
+        members = np.flatnonzero(images.labels == label)
+        if len(members) < 2:
+            raise UserError(f"{source}: class {name} needs two images, to hold one out for testing")
+        count = min(max(round(share * len(members)), 1), len(members) - 1)
+        held[random.permutation(members)[:count]] = True
+    return images.take(~held), images.take(held)
+
+
+def match_classes(source: object, test: Images, names: tuple[str, ...]) -> Images:
+    """Renumber a test split's labels to the training split's classes, by name."""
+    numbers = {name: number for number, name in enumerate(names)}
+    renumbered = np.array([numbers.get(name, -1) for name in test.class_names])[test.labels]
+    if (renumbered < 0).any():
+        stranger = test.class_names[test.labels[renumbered.argmin()]]
+        raise UserError(
+            f"{source}: label {stranger} is out of range, not being one of the "
+            f"{len(names)} classes of the training split"
+        )
+    return Images(test.pixels, renumbered, names)

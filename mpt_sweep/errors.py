@@ -1,0 +1,33 @@
+"""Errors that a user can put right, shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+
+
+class UserError(Exception):
+    """The message names the cause and, where there is one, the remedy."""
+
+
+class MissingData(UserError):
+    """A data set is not on this machine."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def explain(error: ValidationError, prefix: str = "") -> str:
+    """The first problem that pydantic found, in terms of the user's own keys."""
+    problem = error.errors()[0]
+    key = prefix + ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if problem["type"] == "extra_forbidden":
+        return f"there is no setting named {key}"
+    if problem["type"] == "missing":
+        return f"{key} is missing"
+    if isinstance(problem["input"], dict) or not problem["loc"]:
+        return f"{key.rstrip('.')}: {message}" if key else message
+    return f"{key}={problem['input']}: {message}"

@@ -1,0 +1,98 @@
+"""Divides a machine's cores or GPUs among the jobs of a sweep."""
+
+import itertools
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+from mpt_sweep.errors import UserError
+from mpt_sweep.launch import processes
+from mpt_sweep.runner.messages import Pack
+from mpt_sweep.specs import cost
+from mpt_sweep.specs.requests import Execution
+from mpt_sweep.specs.runs import Job
+
+_RUNS_PER_GPU = 4
+_GPU_SHARE = 0.6
+_WORKER_BYTES = 5e8
+# A smaller step gains nothing from a second thread.
+_THREADED_STEP_FLOPS = 2e9
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    memory: int
+    gpus: dict[str, int]  # the memory of each device
+
+
+@dataclass(frozen=True)
+class Allocation:
+    devices: list[str]  # one for each worker
+    cores: int  # the threads of all running packs add up to no more
+    packs: list[Pack]
+
+
+def this_machine(device: str) -> Machine:
+    from joblib import cpu_count  # respects affinity and container quotas
+
+    cores, memory = cpu_count(only_physical_cores=True), psutil.virtual_memory().available
+    # Some sites allot cores and memory without enforcing them.
+    cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
+    memory = min(memory, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or memory)
+    memories = [] if device == "cpu" else processes.gpu_memories()
+    gpus = {f"cuda:{index}": size for index, size in enumerate(memories)}
+    if ":" in device:
+        gpus = {name: size for name, size in gpus.items() if name == device}
+    if device.startswith("cuda") and not gpus:
+        raise UserError(f"device={device}, but PyTorch finds {len(memories)} GPUs here")
+    return Machine(cores, memory, gpus)
+
+
+def allocate(
+    jobs: Sequence[Job], pending: Collection[str], execution: Execution, machine: Machine
+) -> Allocation:
+    """Costly jobs go first, so that the sweep ends with short ones."""
+    ordered = sorted(jobs, key=lambda job: -cost.core_seconds(job))
+    if machine.gpus:
+        return _on_gpus([job for job in ordered if job.name in pending], execution, machine)
+    largest = max(cost.step_bytes(job.run) for job in jobs)
+    affordable = max(1, int(machine.memory // (_WORKER_BYTES + largest)))
+    workers = execution.workers or min(affordable, machine.cores // (execution.threads or 1)) or 1
+    # The thread count changes rounding, so it follows from the whole sweep and not from what is
+    # left of it. The last, incomplete round of jobs shares out the cores that would lie idle.
+    last_round = len(ordered) % workers
+    packs = []
+    for index, job in enumerate(ordered):
+        company = last_round if index >= len(ordered) - last_round else workers
+        threads = max(1, machine.cores // company) if _gains_from_threads(job) else 1
+        if job.name in pending:
+            packs.append(Pack((job,), execution.threads or threads))
+    cores = max(machine.cores, workers * (execution.threads or 1))
+    return Allocation(["cpu"] * min(workers, len(packs)), cores, packs)
+
+
+def _gains_from_threads(job: Job) -> bool:
+    return cost.training_flops(job.run) / cost.steps(job.run) >= _THREADED_STEP_FLOPS
+
+
+def _on_gpus(jobs: list[Job], execution: Execution, machine: Machine) -> Allocation:
+    devices = list(
+        itertools.islice(itertools.cycle(machine.gpus), execution.workers or len(machine.gpus))
+    )
+    memory = _GPU_SHARE * min(machine.gpus.values()) / -(-len(devices) // len(machine.gpus))
+    groups: dict[object, list[Job]] = {}
+    for job in jobs:
+        fast = cost.takes_fast_path(job.run.settings)
+        groups.setdefault((cost.sharing_key(job), fast), []).append(job)
+    packs = []
+    for group in groups.values():
+        # Twice a step: the graph's pool, and the warm-up and short batches outside it.
+        fitting = (memory - cost.data_bytes(group[0])) // (2 * cost.step_bytes(group[0].run))
+        # No GPU idles while another runs several.
+        size = execution.runs_per_gpu or int(min(_RUNS_PER_GPU, fitting, len(jobs) // len(devices)))
+        size = max(1, size) if cost.takes_fast_path(group[0].run.settings) else 1
+        packs += [Pack(tuple(group[at : at + size])) for at in range(0, len(group), size)]
+    return Allocation(devices[: len(packs)], len(devices), packs)

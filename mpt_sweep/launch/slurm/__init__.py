@@ -1,0 +1,1 @@
+"""Submitting, watching and cancelling array tasks through submitit."""

@@ -1,0 +1,1 @@
+"""Records in; tables, figures, verdicts and a page out. Never imports torch."""

@@ -1,0 +1,28 @@
+"""What a pool and its workers say to each other. Free of torch, which the pool never imports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mpt_sweep.specs.runs import Job
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Jobs to run side by side on one device."""
+
+    jobs: tuple[Job, ...]
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    fractions: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Ended:
+    name: str
+    how: Literal["finished", "diverged", "stopped", "busy", "failed"]
+    advanced: bool = False
+    cause: str = ""
+    traceback: str = ""

@@ -1,0 +1,62 @@
+"""Tries the user's code on a few blank images, so that a mistake stops the sweep at its start."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from mpt_sweep.errors import UserError
+from mpt_sweep.specs.components import Component
+from mpt_sweep.specs.runs import Job
+
+
+def preflight(jobs: Sequence[Job]) -> None:
+    """Only the fit of the parts is checked. An error inside a loss is that run's failure."""
+    tried = set()
+    for job in jobs:
+        settings, train = job.run.settings, job.run.train
+        detectors = {d.key: d for each in job.evaluations for d in each.detectors}
+        for detector in detectors.values():
+            if detector.is_builtin("knn") and detector.options["k"] > train.count:
+                raise UserError(f"detector.k={detector.options['k']} exceeds the size of {train}")
+        # pytorch-ood takes seconds to import, and the built-in parts are known to fit together.
+        parts = (settings.model, settings.loss, *detectors.values())
+        if any(part.target or part.options.get("d") for part in parts):
+            key = (train, *(part.key for part in parts))
+            if key not in tried:
+                tried.add(key)
+                _try_out(job, list(detectors.values()))
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{what}: {type(error).__name__}: {error}") from error
+
+
+def _try_out(job: Job, detectors: list[Component]) -> None:
+    import torch
+
+    from mpt_sweep.science.models import build_model
+    from mpt_sweep.science.objective import Objective
+
+    settings, train = job.run.settings, job.run.train
+    sample = torch.zeros(2, 3, train.height, train.width)
+    with _blaming(f"model {settings.model.name} fails on {train.height}×{train.width} images"):
+        model = build_model(settings.model, train.classes, settings.seed).eval()
+        with torch.no_grad():
+            shape = tuple(model(sample).shape)
+    if shape != (2, train.classes):
+        raise UserError(
+            f"model {settings.model.name} gives logits of shape {shape} for 2 images of "
+            f"{train.classes} classes; let it take num_classes and return batch × classes"
+        )
+    with _blaming(f"loss {settings.loss.name} cannot be called"):
+        Objective(settings).check_signature()
+    for spec in detectors:
+        from mpt_sweep.science.detectors import Detector
+
+        with _blaming(f"detector {spec.name} cannot be built"):
+            Detector(spec, model, sample, train.classes)

@@ -1,0 +1,1 @@
+"""Models, training and evaluation. Knows nothing of Hydra, SLURM or the store."""

@@ -1,0 +1,47 @@
+"""Binds a built-in or user's loss to a run's settings."""
+
+import inspect
+import math
+from functools import partial
+
+from torch import Tensor
+
+from mpt_sweep import losses
+from mpt_sweep.errors import UserError
+from mpt_sweep.science import targets
+from mpt_sweep.specs.runs import Training
+
+
+class Objective:
+    def __init__(self, settings: Training) -> None:
+        loss, options = settings.loss, settings.loss.options
+        function = targets.resolve(loss.target) if loss.target else getattr(losses, loss.name)
+        if inspect.isclass(function):
+            function, options = function(**options), {}
+            state = getattr(function, "parameters", tuple)()
+            if any(tensor.requires_grad for tensor in state):
+                raise UserError(f"{loss.target} has trainable parameters; move them into the model")
+        wanted = targets.parameters(function)
+        if "alpha" in wanted:
+            options = {"alpha": settings.alpha} | options
+        self.function = function
+        self._bound = partial(function, **options)
+        self._prior_ratio = settings.prior_ratio if "prior_logits" in wanted else 0
+        self._takes_prior = "prior_logits" in wanted
+
+    def check_signature(self) -> None:
+        """Raises TypeError if the loss could not be called with its options."""
+        prior = {"prior_logits": None} if self._takes_prior else {}
+        targets.signature(self.function).bind(None, None, **self._bound.keywords, **prior)
+
+    def prior_count(self, real: int) -> int:
+        # Rounded first, since 0.1 × 30 is a little over 3.
+        return math.ceil(round(self._prior_ratio * real, 6))
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Rows of `logits` past the labels belong to prior images."""
+        real = len(labels)
+        if not self._takes_prior:
+            return self._bound(logits, labels)
+        prior = logits[real:] if len(logits) > real else None
+        return self._bound(logits[:real], labels, prior_logits=prior)

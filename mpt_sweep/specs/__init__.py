@@ -1,0 +1,1 @@
+"""What a sweep asks for, as frozen and validated values."""

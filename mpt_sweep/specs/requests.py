@@ -1,0 +1,79 @@
+"""What a config asks for besides training: data, measurements and resources."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from mpt_sweep.specs.base import Integer, Line, Real, Spec
+from mpt_sweep.specs.runs import OodFit
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _auto_is_none(value: Any) -> Any:
+    return None if value == "auto" else value
+
+
+def absolute(path: Path) -> Path:
+    # Not resolve(): where a link points can differ between the login and compute nodes.
+    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+
+
+AbsolutePath = Annotated[Path, BeforeValidator(_text), AfterValidator(absolute)]
+Lines = Annotated[tuple[Line, ...], BeforeValidator(_listed)]
+Count = Annotated[Integer, Field(ge=1)]
+AutoCount = Annotated[Count | None, BeforeValidator(_auto_is_none)]
+
+
+class DatasetRequest(Spec):
+    name: Line | None = None
+    path: AbsolutePath | None = None
+    size: Annotated[Integer, Field(ge=1, le=1024)] | None = None
+    holdout: Annotated[Real, Field(gt=0, lt=1)] = 0.2
+    split_seed: Annotated[Integer, Field(ge=0)] = 0
+    ood: Lines = ()
+
+
+class DataRequest(Spec):
+    data_dir: AbsolutePath
+    dataset: DatasetRequest
+    ood: Lines | None
+    extra_ood: Lines
+    ood_fit: OodFit
+    noise_levels: Annotated[
+        tuple[Annotated[Real, Field(ge=0, le=100)], ...],
+        BeforeValidator(_listed),
+        AfterValidator(lambda levels: tuple(sorted(set(levels)))),
+    ]
+
+    @property
+    def ood_sets(self) -> tuple[str, ...]:
+        chosen = self.dataset.ood if self.ood is None else self.ood
+        return tuple(dict.fromkeys(chosen + self.extra_ood))
+
+
+class Execution(Spec):
+    """Where and how a sweep runs. No part of a run's identity."""
+
+    out_dir: AbsolutePath
+    cache_dir: AbsolutePath | None = None
+    site: AbsolutePath | None = None
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    workers: AutoCount = None
+    threads: AutoCount = None
+    runs_per_gpu: AutoCount = None
+    compile: Annotated[Literal[True, False] | None, BeforeValidator(_auto_is_none)] = None
+    checkpoint_seconds: Annotated[Real, Field(ge=0)] = 60
+    dry_run: bool = False
+
+    @property
+    def cache(self) -> Path:
+        return self.cache_dir or self.out_dir / "cache"

@@ -1,0 +1,1 @@
+"""Plain files under out_dir: plans, claims, checkpoints and records."""

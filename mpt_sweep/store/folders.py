@@ -1,0 +1,78 @@
+"""The files of one run, under out_dir/runs/<name>."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from mpt_sweep import atomic
+from mpt_sweep.specs.runs import Job
+from mpt_sweep.store.reading import Unreadable, read
+from mpt_sweep.store.records import Failure, Record
+
+# Set inside a SLURM task, so that a failure can say where its log is.
+LOG_VARIABLE = "MPT_SWEEP_LOG"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, out_dir: Path, name: str) -> Self:
+        return cls(out_dir / "runs" / name)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.safetensors"
+
+    @property
+    def record(self) -> Path:
+        return self.path / "record.json"
+
+    @property
+    def draft(self) -> Path:
+        """The record while its evaluation is under way."""
+        return self.path / "draft.json"
+
+    @property
+    def failure(self) -> Path:
+        return self.path / "failure.json"
+
+    def read_record(self) -> Record | None:
+        return read(self.record, Record)
+
+    def read_draft(self) -> Record | None:
+        return read(self.draft, Record)
+
+    def read_failure(self) -> Failure | None:
+        try:
+            return read(self.failure, Failure)
+        except Unreadable as error:
+            return Failure(cause=str(error), traceback="", time=0, log=None)
+
+    def is_done(self, job: Job) -> bool:
+        try:
+            record = self.read_record()
+        except Unreadable:
+            return False  # the runner reports it, and overwrites nothing
+        return record is not None and record.answers(job)
+
+    def write_draft(self, record: Record) -> None:
+        atomic.write(self.draft, record.model_dump_json(indent=1))
+
+    def publish(self, record: Record) -> None:
+        """One rename makes the record and removes the draft, so no kill leaves both."""
+        self.write_draft(record)
+        self.draft.replace(self.record)
+
+    def write_failure(self, cause: str, traceback: str) -> None:
+        log = os.environ.get(LOG_VARIABLE)
+        failure = Failure(cause=cause, traceback=traceback, time=time.time(), log=log)
+        self.path.mkdir(parents=True, exist_ok=True)
+        atomic.write(self.failure, failure.model_dump_json(indent=1))
