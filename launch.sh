@@ -51,7 +51,7 @@ test)
         "$python" -m ruff format --check .
         "$python" -m mypy
         "${python%/*}/lint-imports"
-        set -- --numprocesses 3 --dist loadgroup
+        set -- --numprocesses 4 --dist worksteal
     fi
     exec "$python" -m pytest "$@"
     ;;

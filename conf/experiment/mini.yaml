@@ -1,12 +1,13 @@
 # @package _global_
-# A narrow network, started so that it learns within one epoch. Not the paper's recipe.
+# A narrow network, started so that it learns within an epoch or two. Not the paper's recipe.
 defaults:
   - override /model: crelu
 
 model:
   width: 16
   init: he
-epochs: 1
+_epochs: {cifar10: 2}
+epochs: ${oc.select:_epochs.${dataset.name},1}
 hydra:
   sweeper:
     params:

@@ -1,5 +1,6 @@
 """Hydra loads sweepers only from this namespace, so this one hands the sweep back to the app."""
 
+from collections.abc import Callable
 from typing import Any
 
 from hydra.plugins.sweeper import Sweeper
@@ -17,7 +18,7 @@ class GridSweeper(Sweeper):
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
         self.loader = hydra_context.config_loader
-        self.task_function = task_function
+        self.task_function: Callable[..., Any] = task_function
         self.config = config
 
     def sweep(self, arguments: list[str]) -> Any:

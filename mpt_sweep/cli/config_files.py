@@ -26,7 +26,7 @@ class _Source(FileConfigSource):
             raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
         except yaml.YAMLError as error:
             raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-        result.header = self._get_header_dict(path.read_text("utf-8-sig"))  # type: ignore[assignment]
+        result.header = self._get_header_dict(path.read_text("utf-8-sig"))
         return result
 
 

@@ -9,7 +9,7 @@ from importlib import import_module
 from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.terminal import note
 
-_COMMANDS = {"status": "cluster", "cancel": "cluster", "report": "report", "predict": "predict"}
+_COMMANDS = {"status": "status", "cancel": "cluster", "report": "report", "predict": "predict"}
 
 
 def main() -> int:

@@ -60,7 +60,8 @@ class _Parser:
         if "experiment" in config:
             raise UserError("an experiment file must start with the line: # @package _global_")
         for key in config.keys() - _SETTINGS:
-            raise UserError(f"there is no setting named {key}.{suggestion(key, _SETTINGS)}")
+            if not key.startswith("_"):  # those are the user's own, for interpolation
+                raise UserError(f"there is no setting named {key}.{suggestion(key, _SETTINGS)}")
 
         def fields(kind: type[Execution | DataRequest | Training]) -> dict[str, Any]:
             return {key: config[key] for key in kind.model_fields if key in config}

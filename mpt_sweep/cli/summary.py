@@ -7,12 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from mpt_sweep.specs import cost
-from mpt_sweep.specs.runs import DEMO_NOTICE, Job, Training
+from mpt_sweep.specs.runs import DEMO_NOTICE, Job, varying_settings
 from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.store.survey import Entry
+from mpt_sweep.store.survey import Entry, look_at
 from mpt_sweep.terminal import columns, duration, plural
 
-_AXES = ("dataset", "loss", "alpha", "batch_size", "seed")
 _METRICS = {"train_accuracy": "train acc", "test_accuracy": "test acc", "noise_auc": "noise AUC"}
 _MOST_ROWS = 60
 _MOST_FAILURES = 20
@@ -30,18 +29,6 @@ def describe_data(jobs: Sequence[Job], notes: list[str]) -> str:
     return "\n".join([*demo, *dict.fromkeys(lines), *notes])
 
 
-def _settings_table(settings: Sequence[Training]) -> list[dict[str, Any]]:
-    """The grid's axes, and any other setting that varies."""
-    flat = [each.flat() for each in settings]
-    keys = dict.fromkeys(key for row in flat for key in row)
-    shown = [k for k in keys if k in _AXES or len({repr(row[k]) for row in flat if k in row}) > 1]
-    return [{key: _cell(row.get(key, "")) for key in shown} for row in flat]
-
-
-def _cell(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
 def _table(rows: list[dict[str, Any]]) -> str:
     header = list(dict.fromkeys(key for row in rows for key in row))
     return columns(header, ([row.get(key, "-") for key in header] for row in rows))
@@ -50,12 +37,12 @@ def _table(rows: list[dict[str, Any]]) -> str:
 def dry_run(jobs: Sequence[Job], out_dir: Path) -> tuple[str, list[Job]]:
     """The listing, and the jobs that have work left."""
     unchecked = {path.parent.name.rpartition("-")[0] for path in out_dir.glob("runs/*/record.json")}
-    rows, pending, flops = _settings_table([job.run.settings for job in jobs]), [], 0.0
+    rows, pending, flops = varying_settings([job.run.settings for job in jobs]), [], 0.0
     for row, job in zip(rows, jobs, strict=True):
         folder = RunFolder.of(out_dir, job.name)
         if not job.run.train.fingerprint and job.run.settings.name in unchecked:
             row["state"] = "done (data not checked)"
-        elif folder.is_done(job):
+        elif look_at(out_dir, job).done:
             row["state"] = "done"
         elif folder.record.exists() or folder.draft.exists():
             row["state"] = "to evaluate"
@@ -71,7 +58,8 @@ def dry_run(jobs: Sequence[Job], out_dir: Path) -> tuple[str, list[Job]]:
         f"Dry run: {len(jobs)} runs, {len(jobs) - len(pending)} done, {len(pending)} to run.",
         f"Training left: {petaflop} PFLOP if none diverges. On one CPU core with bfloat16, roughly "
         f"{duration(sum(map(cost.core_seconds, pending)))} with evaluation.",
-        f"GPU speed is unmeasured; one that sustains 100 TFLOP/s would train for {flops / 3.6e17:.3g} h.",
+        "GPU speed is unmeasured; one that sustains 100 TFLOP/s would train for "
+        f"{flops / 3.6e17:.3g} hours.",
     ]
     if any(job.run.settings.model.target for job in jobs):
         lines.append("Your own model is counted as a ResNet-18.")
@@ -80,7 +68,7 @@ def dry_run(jobs: Sequence[Job], out_dir: Path) -> tuple[str, list[Job]]:
 
 def results(entries: Sequence[Entry], failures: dict[str, str]) -> str:
     rows, states = [], Counter[str]()
-    labels = _settings_table([entry.job.run.settings for entry in entries])
+    labels = varying_settings([entry.job.run.settings for entry in entries])
     several = any(len(entry.job.evaluations) > 1 for entry in entries)
     for label, entry in zip(labels, entries, strict=True):
         failed = entry.job.name in failures

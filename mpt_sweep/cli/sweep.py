@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,8 @@ from mpt_sweep.runner.preflight import preflight
 from mpt_sweep.runner.signals import StopFlag
 from mpt_sweep.specs.requests import Execution
 from mpt_sweep.specs.runs import Job
-from mpt_sweep.store.plans import save_plan
+from mpt_sweep.store.claims import Claim
+from mpt_sweep.store.plans import activity_folder, save_plan
 from mpt_sweep.store.survey import look_at
 from mpt_sweep.terminal import note, plural
 
@@ -87,9 +89,10 @@ def _sweep(
     site = _site(master, execution)
     if site:
         from mpt_sweep.cli import cluster
+        from mpt_sweep.launch.slurm.submit import check_ready
 
         if not (execution.dry_run or prepare_only):
-            cluster.check_ready(execution)
+            check_ready(execution)
     jobs, notes = make_jobs(points, execution)
     print(summary.describe_data(jobs, notes), flush=True)
     if execution.dry_run:
@@ -110,14 +113,14 @@ def _sweep(
 
 
 def _run_here(jobs: Sequence[Job], pending: Sequence[Job], execution: Execution) -> int:
-    out_dir, outcome = execution.out_dir, Outcome()
-    save_plan(out_dir, jobs)
+    out_dir, outcome, done = execution.out_dir, Outcome(), len(jobs) - len(pending)
+    activity = activity_folder(save_plan(out_dir, jobs))
     print(
-        f"{plural(len(jobs), 'run')}: {len(jobs) - len(pending)} done already, {len(pending)} to run.",
+        f"{plural(len(jobs), 'run')}: {done} done already, {len(pending)} to run.",
         flush=True,
     )
-    with StopFlag() as stop:
-        if pending:
+    if pending:
+        with StopFlag() as stop, Claim.take(activity) or nullcontext():
             outcome = run_jobs(jobs, {job.name for job in pending}, execution, stop)
     print(summary.results(list(map(partial(look_at, out_dir), jobs)), outcome.failures))
     if outcome.unfinished:

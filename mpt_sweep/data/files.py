@@ -1,6 +1,7 @@
 """Finds and decodes image files as they lie in ordinary folders."""
 
 import os
+import re
 import sys
 import unicodedata
 from collections.abc import Sequence
@@ -15,8 +16,7 @@ from mpt_sweep.terminal import note, plural
 
 # Not all that Pillow reads: EPS, for one, is a program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-_SUFFIXES += (".ppm", ".pgm")
+_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[pg]m)$", re.IGNORECASE)
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 _CHUNK = 64
 # Below this many bytes of files, counting each file's fixed cost, starting processes is slower.
@@ -48,7 +48,7 @@ def files_under(folder: Path | str) -> list[str]:
 
 
 def _is_image(path: str) -> bool:
-    return path.lower().endswith(_SUFFIXES)
+    return _SUFFIXES.search(path) is not None
 
 
 def image_files(folder: Path) -> list[str]:

@@ -66,7 +66,7 @@ def as_rgb(source: object, pixels: np.ndarray, shape: Shape | None) -> np.ndarra
         first = np.asarray(shape.apply(Image.fromarray(pixels[0])))
         fitted = np.empty((len(pixels), *first.shape), np.uint8)
         for index, image in enumerate(pixels):
-            fitted[index] = shape.apply(Image.fromarray(image))
+            fitted[index] = np.asarray(shape.apply(Image.fromarray(image)))
         pixels = fitted
     if pixels.ndim == 3:
         check_size(source, (*pixels.shape, 3))

@@ -69,7 +69,8 @@ def at_path(path: Path, *, labelled: bool) -> dict[str, Part]:
     if not tests and len(children) > 1:
         raise UserError(
             f"{path} has {train.name}/ beside other folders but no test/, so it is unclear whether "
-            f"{train.name} is a class or a split. If a split, give dataset.path={train}; if a class, rename it"
+            f"{train.name} is a class or a split. If a split, give dataset.path={train}; "
+            "if a class, rename it"
         )
     splits = zip(("train", "test"), (train, *tests), strict=False)
     return {split: _folder(folder, labelled) for split, folder in splits}

@@ -157,7 +157,7 @@ class Pool:
     def _settle(self, worker: _Worker, ended: Ended) -> None:
         alone = Pack((worker.running.pop(ended.name),), worker.pack.threads)
         self._outcome.advanced |= ended.advanced
-        worker.spent |= ended.how in ("failed", "stopped")
+        worker.spent |= ended.ends_worker
         if ended.how == "busy":
             note(f"{ended.name} is being run by another process; waiting for it.")
             self._elsewhere.append(alone)

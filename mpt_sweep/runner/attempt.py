@@ -7,12 +7,13 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
+from mpt_sweep.errors import UserError
 from mpt_sweep.runner.tensors import read_tensors, write_tensors
 from mpt_sweep.runner.workbench import Workbench
 from mpt_sweep.science.evaluator import Evaluator
 from mpt_sweep.science.models import build_model
 from mpt_sweep.science.trainer import Trainer
-from mpt_sweep.specs import cost
+from mpt_sweep.specs import cost, user_code
 from mpt_sweep.specs.runs import Job, merge_evaluations
 from mpt_sweep.store.claims import Claim, ClaimLost
 from mpt_sweep.store.folders import RunFolder
@@ -63,12 +64,17 @@ class Attempt:
         folder, model = self._folder, None
         try:
             record = folder.read_record()
-            if record and record.answers(self.job):
+            if record and record.covers(self.job.keys):
                 return record.status
             record = folder.read_draft() or record
         except Unreadable as error:
             raise Unreadable(f"{error}. To train this run again, delete that file.") from None
         folder.failure.unlink(missing_ok=True)
+        for part in self.job.components:
+            if part.target and user_code.source_digest(part.target) != part.code:
+                raise UserError(
+                    f"{part.target} was edited after the sweep began; repeat the command"
+                )
         if record is None:
             record, model = yield from self._train()
         folder.checkpoint.unlink(missing_ok=True)
@@ -83,6 +89,9 @@ class Attempt:
         run, started = self.job.run, time.monotonic()
         data, speed = self._bench.load(run.train), self._bench.speed(run)
         trainer = Trainer(run.settings, data, speed)
+        if self._stopping():
+            # The signal may have killed the compiler, and eager steps round differently.
+            raise _Stopped
         history = self._resume(trainer)
         started -= history.seconds
         if (environment := self._bench.environment(trainer, speed)) not in history.environments:
@@ -133,7 +142,7 @@ class Attempt:
 
     def _evaluate(self, record: Record, model: nn.Module) -> Iterator[None]:
         started = time.monotonic() - record.evaluation_seconds
-        wanted = frozenset().union(*(each.keys for each in self.job.evaluations))
+        wanted = self.job.keys
         saved = (
             len(record.measurements) if self._folder.draft.exists() or record.evaluations else -1
         )

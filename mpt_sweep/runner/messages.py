@@ -26,3 +26,8 @@ class Ended:
     advanced: bool = False
     cause: str = ""
     traceback: str = ""
+
+    @property
+    def ends_worker(self) -> bool:
+        """After a failure the process cannot be trusted: CUDA errors, for one, are sticky."""
+        return self.how in ("failed", "stopped")

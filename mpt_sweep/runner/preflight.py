@@ -12,18 +12,15 @@ def preflight(jobs: Sequence[Job]) -> None:
     """Only the fit of the parts is checked. An error inside a loss is that run's failure."""
     tried = set()
     for job in jobs:
-        settings, train = job.run.settings, job.run.train
-        detectors = {d.key: d for each in job.evaluations for d in each.detectors}
-        for detector in detectors.values():
-            if detector.is_builtin("knn") and detector.options["k"] > train.count:
-                raise UserError(f"detector.k={detector.options['k']} exceeds the size of {train}")
-        # pytorch-ood takes seconds to import, and the built-in parts are known to fit together.
-        parts = (settings.model, settings.loss, *detectors.values())
-        if any(part.target or part.options.get("d") for part in parts):
-            key = (train, *(part.key for part in parts))
-            if key not in tried:
-                tried.add(key)
-                _try_out(job, list(detectors.values()))
+        train, parts = job.run.train, job.components
+        for part in parts:
+            if part.is_builtin("knn") and part.options["k"] > train.count:
+                raise UserError(f"detector.k={part.options['k']} exceeds the size of {train}")
+        # torch takes seconds to import, and the built-in parts are known to fit together.
+        key = (train, *(part.key for part in parts))
+        if key not in tried and any(part.target or part.options.get("d") for part in parts):
+            tried.add(key)
+            _try_out(job, parts[2:])
 
 
 @contextmanager

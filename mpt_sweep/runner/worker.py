@@ -23,8 +23,7 @@ def serve(pool: Connection, execution: Execution, device: str) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     bench = Workbench(execution, device)
     with StopFlag() as stopping:
-        # After a failure the process cannot be trusted: CUDA errors, for one, are sticky.
-        while not stopping() and (pack := _next_pack(pool)):
+        while pack := _next_pack(pool):
             if not run_pack(pack, bench, pool.send, stopping):
                 break
 
@@ -49,7 +48,7 @@ def run_pack(
     send: Callable[[Progress | Ended], None],
     stopping: Callable[[], bool],
 ) -> bool:
-    """Step the pack's runs in turn, each in its own lane. False if one of them failed."""
+    """Step the pack's runs in turn, each in its own lane. False if the worker must end."""
     bench.start_pack(pack)
     attempts = [Attempt(job, bench, stopping) for job in pack.jobs]
     active = {each: (each.steps(), lane(bench.device, n)) for n, each in enumerate(attempts)}
@@ -67,9 +66,9 @@ def run_pack(
                 ended = Ended(
                     attempt.job.name, "failed", attempt.advanced, cause, traceback.format_exc()
                 )
-                sound = False
             del active[attempt]
             send(ended)
+            sound &= not ended.ends_worker
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
             send(Progress({attempt.job.name: attempt.fraction for attempt in active}))

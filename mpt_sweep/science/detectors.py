@@ -103,7 +103,7 @@ class Detector:
             self._gathered = []
             getattr(self._inner, f"fit_{self._shortcut}")(values, labels)
         else:
-            self._inner.fit(batches)  # type: ignore[arg-type]
+            self._inner.fit(batches)
 
     def __call__(self, outputs: Outputs) -> Tensor:
         view = self._view(outputs)

@@ -109,7 +109,7 @@ def build_model(
         torch.default_generator.manual_seed(streams.torch_seed("init", seed))
         if model.target is None:
             network = _BUILTIN[model.name](classes, **model.options)
-            return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            return network.to(memory_format=torch.channels_last)
         factory = factory or targets.resolve(model.target)
         given = {"num_classes": classes} if "num_classes" in targets.parameters(factory) else {}
         network = factory(**given | model.options)

@@ -3,8 +3,9 @@
 import inspect
 import math
 from functools import partial
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mpt_sweep import losses
 from mpt_sweep.errors import UserError
@@ -15,16 +16,15 @@ from mpt_sweep.specs.runs import Training
 class Objective:
     def __init__(self, settings: Training) -> None:
         loss, options = settings.loss, settings.loss.options
-        function = targets.resolve(loss.target) if loss.target else getattr(losses, loss.name)
+        function: Any = targets.resolve(loss.target) if loss.target else getattr(losses, loss.name)
         if inspect.isclass(function):
             function, options = function(**options), {}
-            state = getattr(function, "parameters", tuple)()
-            if any(tensor.requires_grad for tensor in state):
-                raise UserError(f"{loss.target} has trainable parameters; move them into the model")
+        if isinstance(function, nn.Module) and any(p.requires_grad for p in function.parameters()):
+            raise UserError(f"{loss.target} has trainable parameters; move them into the model")
         wanted = targets.parameters(function)
         if "alpha" in wanted:
             options = {"alpha": settings.alpha} | options
-        self.function = function
+        self.function: Any = function
         self._bound = partial(function, **options)
         self._prior_ratio = settings.prior_ratio if "prior_logits" in wanted else 0
         self._takes_prior = "prior_logits" in wanted

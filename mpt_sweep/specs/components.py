@@ -23,6 +23,10 @@ class Component(Spec):
             return self.name
         return f"{self.name}-{digest(self.model_dump(), 8)}"
 
+    def details(self) -> dict[str, Any]:
+        """All but the name that tells this from another."""
+        return self.options | ({"_target_": self.target, "code": self.code} if self.target else {})
+
     def is_builtin(self, *names: str) -> bool:
         return self.target is None and self.name in names
 

@@ -1,6 +1,7 @@
 """A run is all that decides a set of weights; an evaluation is what to measure with them."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from mpt_sweep.specs.components import JOINT_LOSSES, LOGIT_SCORES, Component
 
 OodFit = Literal["resize", "pad", "keep"]
 
+AXES = ("dataset", "loss", "alpha", "batch_size", "seed")
 TRAIN_KEY = "train"
 DEMO_NOTICE = "digits is the quick demo (8×8 images, a small network), not the paper's experiment."
 
@@ -44,10 +46,7 @@ class Training(Spec):
         flat = {key: getattr(self, key) for key in type(self).model_fields}
         for kind, part in (("loss", self.loss), ("model", self.model)):
             flat[kind] = part.name
-            details = part.options | (
-                {"_target_": part.target, "code": part.code} if part.target else {}
-            )
-            flat |= {f"{kind}.{key}": value for key, value in details.items()}
+            flat |= {f"{kind}.{key}": value for key, value in part.details().items()}
         return flat
 
     @property
@@ -55,6 +54,19 @@ class Training(Spec):
         """Prior images included; a user's loss is assumed to want them."""
         joint = self.loss.target is not None or self.loss.name in JOINT_LOSSES
         return 1 + self.prior_ratio if joint else 1
+
+
+def as_text(value: object) -> str:
+    """As a user would type it."""
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def varying_settings(settings: Sequence[Training]) -> list[dict[str, str]]:
+    """For each, the grid's axes and any other setting that varies among them."""
+    flat = [{key: as_text(value) for key, value in each.flat().items()} for each in settings]
+    keys = dict.fromkeys(key for row in flat for key in row)
+    shown = [k for k in keys if k in AXES or len({row[k] for row in flat if k in row}) > 1]
+    return [{key: row.get(key, "") for key in shown} for row in flat]
 
 
 class ImageSet(Spec):
@@ -155,3 +167,14 @@ class Job(Spec):
     def image_sets(self) -> list[ImageSet]:
         evaluated = (images for each in self.evaluations for images in (each.test, *each.ood))
         return list(dict.fromkeys((self.run.train, *evaluated)))
+
+    @property
+    def components(self) -> list[Component]:
+        """The model, the loss and then the detectors."""
+        detectors = {d.key: d for each in self.evaluations for d in each.detectors}
+        return [self.run.settings.model, self.run.settings.loss, *detectors.values()]
+
+    @property
+    def keys(self) -> frozenset[str]:
+        first, *others = (each.keys for each in self.evaluations)
+        return first.union(*others) if others else first

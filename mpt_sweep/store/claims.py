@@ -33,6 +33,7 @@ class Owner(BaseModel):
     machine: str = ""
     pid: int = 0
     born: float = 0
+    slurm_job: str | None = None
     fraction: float = 0
     seconds_left: float | None = None
 
@@ -88,7 +89,12 @@ class Claim:
         self._path = path
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
-        self.owner = Owner(machine=_machine(), pid=os.getpid(), born=_born(os.getpid()) or 0)
+        self.owner = Owner(
+            machine=_machine(),
+            pid=os.getpid(),
+            born=_born(os.getpid()) or 0,
+            slurm_job=os.environ.get("SLURM_JOB_NAME"),
+        )
 
     @classmethod
     def take(cls, folder: Path) -> Self | None:

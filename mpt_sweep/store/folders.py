@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Self
 
 from mpt_sweep import atomic
-from mpt_sweep.specs.runs import Job
 from mpt_sweep.store.reading import Unreadable, read
 from mpt_sweep.store.records import Failure, Record
 
@@ -55,13 +54,6 @@ class RunFolder:
             return read(self.failure, Failure)
         except Unreadable as error:
             return Failure(cause=str(error), traceback="", time=0, log=None)
-
-    def is_done(self, job: Job) -> bool:
-        try:
-            record = self.read_record()
-        except Unreadable:
-            return False  # the runner reports it, and overwrites nothing
-        return record is not None and record.answers(job)
 
     def write_draft(self, record: Record) -> None:
         atomic.write(self.draft, record.model_dump_json(indent=1))

@@ -46,6 +46,11 @@ class Plan(Stored):
         ]
 
 
+def activity_folder(plan_file: Path) -> Path:
+    """A local sweep claims this while it works, which shows its waiting runs to be queued."""
+    return plan_file.with_suffix("")
+
+
 def save_plan(out_dir: Path, jobs: Sequence[Job]) -> Path:
     """Named by its content, so repeating a command only renews its time."""
     plan = Plan.of(jobs)

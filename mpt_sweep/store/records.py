@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.runs import TRAIN_KEY, Evaluation, Job, Run
+from mpt_sweep.specs.runs import TRAIN_KEY, Evaluation, Run
 
 OOD_METRICS = ("auroc", "fpr95", "aupr")
 
@@ -44,9 +44,9 @@ class Record(Stored):
     evaluations: tuple[Evaluation, ...] = ()
     measurements: dict[str, dict[str, float]] = Field(default_factory=dict)
 
-    def answers(self, job: Job) -> bool:
-        measured = self.measurements.keys()
-        return self.status == "diverged" or all(measured >= each.keys for each in job.evaluations)
+    def covers(self, keys: frozenset[str]) -> bool:
+        """Whether nothing among these measurements is left to do."""
+        return self.status == "diverged" or self.measurements.keys() >= keys
 
     def figures(self, evaluation: Evaluation, scores: dict[str, Component]) -> dict[str, float]:
         """Flat metrics. A mean is left out unless everything under it has been measured."""

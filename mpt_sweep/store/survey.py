@@ -28,7 +28,7 @@ class Entry:
 
     @property
     def done(self) -> bool:
-        return self.record is not None and self.record.answers(self.job)
+        return self.record is not None and self.record.covers(self.job.keys)
 
     @property
     def cause(self) -> str:

@@ -1,0 +1,39 @@
+"""The `report` command."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+
+def _keys(text: str) -> list[str]:
+    return [key.strip() for key in text.split(",")]
+
+
+def report(parser: ArgumentParser, arguments: list[str]) -> int:
+    """Turn the records of one or more sweeps into tables, figures, verdicts and one page."""
+    parser.add_argument("dirs", nargs="+", type=Path, metavar="DIR", help="a sweep's out_dir")
+    parser.add_argument(
+        "--where",
+        "--filter",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="keep only some runs: 'alpha>2', dataset=cifar10,mnist; repeat it for more conditions",
+    )
+    for flag, text in (
+        ("--group-by", "split the tables by these settings, such as alpha"),
+        ("--pool", "pool runs although they differ in these settings, such as epochs"),
+    ):
+        parser.add_argument(
+            flag, action="extend", type=_keys, default=[], metavar="KEYS", help=text
+        )
+    parser.add_argument(
+        "--out", type=Path, help="where to write; report/ in the first DIR by default"
+    )
+    options = parser.parse_intermixed_args(arguments)
+
+    from mpt_sweep.report.build import build_report
+    from mpt_sweep.report.study import Selection
+
+    selection = Selection(options.where, options.group_by, options.pool)
+    print(build_report(options.dirs, selection, options.out))
+    return 0

@@ -1,0 +1,108 @@
+"""A finished run as a module that classifies images and flags those out of distribution."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from mpt_sweep.data import files
+from mpt_sweep.data.images import Shape
+from mpt_sweep.errors import UserError
+from mpt_sweep.runner.tensors import read_tensors
+from mpt_sweep.science.batches import to_input
+from mpt_sweep.science.models import build_model, layout
+from mpt_sweep.science.scores import SCORES
+from mpt_sweep.specs.components import Component
+from mpt_sweep.specs.user_code import source_digest
+from mpt_sweep.store.folders import RunFolder
+from mpt_sweep.store.records import Record
+
+Picture = str | os.PathLike[str] | Image.Image
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    score: float
+    threshold: float
+    in_distribution: bool
+
+
+class TrainedModel(nn.Module):
+    """Maps preprocessed images, N×3×H×W in [-1, 1], to logits."""
+
+    def __init__(self, network: nn.Module, record: Record) -> None:
+        super().__init__()
+        self.network, self.record = network, record
+        self.class_names = list(record.class_names)
+        self.shape = Shape(record.run.train.height, record.run.train.width)
+        evaluation = record.evaluations[-1]
+        self.thresholds = {
+            name: record.measurements[evaluation.threshold_key(Component(name=name))]["threshold"]
+            for name in SCORES
+        }
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images.contiguous(memory_format=layout(self.record.run.settings.model)))
+
+    def preprocess(self, images: Picture | Sequence[Picture]) -> Tensor:
+        """Paths or Pillow images as one batch, decoded and resized as the training set was."""
+        several = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+        pixels = [
+            files.to_pixels(each, self.shape)
+            if isinstance(each, Image.Image)
+            else files.decode(Path(each), self.shape)
+            for each in several
+        ]
+        return to_input(torch.from_numpy(np.stack(pixels))).to(next(self.parameters()).device)
+
+    @torch.no_grad()
+    def predict(self, batch: Tensor, score: str = "max_energy") -> list[Prediction]:
+        """The threshold accepts 95% of the run's test images."""
+        if score not in SCORES:
+            raise UserError(f"there is no score named {score}; choose from {', '.join(SCORES)}")
+        logits, threshold = self(batch), self.thresholds[score]
+        found = zip(logits.argmax(dim=1).tolist(), SCORES[score](logits).tolist(), strict=True)
+        return [Prediction(self.class_names[at], v, threshold, v >= threshold) for at, v in found]
+
+
+def load_model(
+    run: str | os.PathLike[str], model: Callable[..., Any] | str | None = None
+) -> TrainedModel:
+    """Load the run in this folder, on the CPU and in evaluation mode.
+
+    A record never decides what is imported. For a run of your own model, pass its class or
+    function, or its dotted name, as `model`.
+    """
+    path = Path(run)
+    folder = RunFolder(path.parent if path.name == "record.json" else path)
+    record = folder.read_record()
+    if record is None:
+        raise UserError(f"{run} holds no finished run; give a folder under out_dir/runs")
+    if record.status == "diverged":
+        raise UserError(f"{run} diverged, so it has no weights")
+    spec = record.run.settings.model
+    if spec.target and not callable(model):
+        if model != spec.target:
+            raise UserError(
+                f"this run used the model {spec.target!r}, and reading a run never imports code. "
+                "If you trust that name, pass it as --model (in Python, model=...)"
+            )
+        if source_digest(spec.target) != spec.code:
+            raise UserError(
+                f"{spec.target} has been edited since this run. Restore it or, if its weights "
+                "still apply, pass the class itself to load_model"
+            )
+    factory = model if callable(model) else None
+    network = build_model(spec, record.run.train.classes, record.run.settings.seed, factory)
+    try:
+        network.load_state_dict(read_tensors(folder.weights)[0])
+    except RuntimeError as error:
+        raise UserError(f"{folder.weights} does not fit the model: {error}") from None
+    return TrainedModel(network, record).eval()

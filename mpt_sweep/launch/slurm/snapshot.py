@@ -1,0 +1,32 @@
+"""A copy of the code, so that later edits do not reach queued runs."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import mpt_sweep
+from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.user_code import source_roots
+
+
+def freeze(jobs: Sequence[Job], destination: Path) -> None:
+    package = Path(mpt_sweep.__file__).parent
+    skipped = shutil.ignore_patterns("__pycache__", "conf")
+    shutil.copytree(
+        package, destination / package.name, ignore=skipped, copy_function=shutil.copyfile
+    )
+    targets = {part.target for job in jobs for part in job.components if part.target}
+    for root in {root for target in targets for root in source_roots(target)}:
+        _copy_source(root.absolute(), destination / root.name, destination)
+
+
+def _copy_source(source: Path, copy: Path, destination: Path) -> None:
+    """What is not Python is linked: it may be large, and the code may look for it by its side."""
+    if source.suffix == ".py":
+        shutil.copyfile(source, copy)
+    elif source.is_dir() and not destination.is_relative_to(source) and any(source.rglob("*.py")):
+        copy.mkdir()
+        for child in source.iterdir():
+            _copy_source(child, copy / child.name, destination)
+    elif source.name != "__pycache__":
+        copy.symlink_to(source)

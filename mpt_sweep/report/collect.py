@@ -1,0 +1,148 @@
+"""Stored runs as one table."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mpt_sweep.errors import UserError
+from mpt_sweep.specs.base import digest
+from mpt_sweep.specs.components import LOGIT_SCORES, Component
+from mpt_sweep.specs.requests import absolute
+from mpt_sweep.specs.runs import AXES, Evaluation, ImageSet, as_text
+from mpt_sweep.store.survey import Entry, survey
+
+HEADLINE = ["train_accuracy", "test_accuracy", "noise_auc", *(f"auroc_{s}" for s in LOGIT_SCORES)]
+
+
+@dataclass(frozen=True)
+class Collection:
+    runs: pd.DataFrame
+    # Aligned with the rows' index.
+    sources: list[tuple[Entry, Evaluation]]
+    # The columns that say how a run was made or measured.
+    settings: list[str]
+    scores: list[str]
+    unreadable: list[str]
+    duplicates: int
+
+
+def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
+    """One row for each run in the given `out_dir`s, as in the report's runs.csv.
+
+    A diverged, failed or missing run has its row, with NaN for its metrics.
+    """
+    return collect([Path(folder) for folder in folders]).runs
+
+
+def collect(folders: Sequence[Path]) -> Collection:
+    if not folders:
+        raise UserError("give at least one out_dir")
+    found: dict[tuple[str, str], tuple[Entry, Evaluation]] = {}
+    unreadable, duplicates = [], 0
+    for folder in dict.fromkeys(map(absolute, folders)):
+        surveyed = survey(folder)
+        unreadable += surveyed.unreadable
+        for entry in surveyed.entries:
+            for evaluation in entry.job.evaluations:
+                key = (entry.job.name, evaluation.protocol)
+                duplicates += key in found
+                if key not in found or _completeness(entry) > _completeness(found[key][0]):
+                    found[key] = (entry, evaluation)
+    sources = sorted(found.values(), key=lambda source: _order(source[0]))
+    labels = _score_labels([evaluation for _, evaluation in sources])
+    described: dict[str, dict[str, str]] = {}
+    settings, outcomes = [], []
+    for entry, evaluation in sources:
+        if evaluation.protocol not in described:
+            described[evaluation.protocol] = _evaluation_settings(evaluation)
+        made = entry.job.run.settings.flat() | {"train_data": _data(entry.job.run.train)}
+        made = {k: str(v) if isinstance(v, list | dict) else v for k, v in made.items()}
+        settings.append(made | described[evaluation.protocol])
+        outcomes.append(_outcome(entry, evaluation, labels))
+    how = pd.DataFrame(settings)
+    runs = pd.concat([how, pd.DataFrame(outcomes)], axis=1)
+    first = [*AXES, "status", *HEADLINE, "train_seconds"]
+    runs = runs.reindex(columns=runs.columns.union(["trained_in", "hardware"], sort=False))
+    rest = sorted((c for c in runs.columns if c not in first), key=lambda column: "@" in column)
+    scores = list(dict.fromkeys([*LOGIT_SCORES, *labels.values()]))
+    return Collection(
+        runs.reindex(columns=first + rest),
+        sources,
+        list(how.columns),
+        scores,
+        unreadable,
+        duplicates,
+    )
+
+
+def _completeness(entry: Entry) -> int:
+    return -1 if entry.record is None else len(entry.record.measurements)
+
+
+def _order(entry: Entry) -> tuple[Any, ...]:
+    settings = entry.job.run.settings
+    return settings.dataset, settings.loss.name, settings.alpha, settings.batch_size, settings.seed
+
+
+def _score_labels(evaluations: list[Evaluation]) -> dict[str, str]:
+    """By key. Detectors that share a name are told apart by their options."""
+    scores = {score.key: score for evaluation in evaluations for score in evaluation.scores}
+    names = Counter(score.name for score in scores.values())
+
+    def label(score: Component) -> str:
+        peers = [other.details() for other in scores.values() if other.name == score.name]
+        differing = [
+            f"{key}={as_text(value)}"
+            for key, value in score.details().items()
+            if any(peer.get(key) != value for peer in peers)
+        ]
+        return f"{score.name}({', '.join(differing)})"
+
+    return {key: label(s) if names[s.name] > 1 else s.name for key, s in scores.items()}
+
+
+def _data(images: ImageSet) -> str:
+    return f"{images.count}×{images.height}×{images.width}:{images.fingerprint[:8]}"
+
+
+def _evaluation_settings(evaluation: Evaluation) -> dict[str, str]:
+    return {
+        "test_data": _data(evaluation.test),
+        "ood": "+".join(images.name for images in evaluation.ood),
+        "ood_fit": evaluation.ood_fit,
+        "ood_data": digest([images.fingerprint for images in evaluation.ood], 8),
+        "noise_levels": "+".join(map(as_text, evaluation.noise_levels)),
+    }
+
+
+def _outcome(entry: Entry, evaluation: Evaluation, labels: dict[str, str]) -> dict[str, Any]:
+    record, scores = entry.record, {labels[score.key]: score for score in evaluation.scores}
+    outcome: dict[str, Any] = {
+        "run": entry.job.name,
+        "status": entry.status,
+        "evaluated": record is not None and record.covers(evaluation.keys),
+        "at_chance": False,
+        "detectors": tuple(labels[detector.key] for detector in evaluation.detectors),
+        "cause": entry.cause,
+        "folder": str(entry.folder.path),
+    }
+    if record is None:
+        return outcome
+    figures = record.figures(evaluation, scores)
+    return (
+        outcome
+        | figures
+        | {
+            "at_chance": record.at_chance(figures.get("test_accuracy", 1)),
+            "diverged_at_step": record.diverged_at_step,
+            "train_seconds": record.train_seconds,
+            "evaluation_seconds": record.evaluation_seconds,
+            "trained_in": "+".join(sorted({each.precision for each in record.environments})),
+            "hardware": "+".join(sorted({each.hardware for each in record.environments})),
+        }
+    )
