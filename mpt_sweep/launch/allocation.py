@@ -38,7 +38,8 @@ class Allocation:
 def this_machine(device: str) -> Machine:
     from joblib import cpu_count  # respects affinity and container quotas
 
-    cores, memory = cpu_count(only_physical_cores=True), psutil.virtual_memory().available
+    # Not the memory that is free now: a repeated command must divide the machine the same way.
+    cores, memory = cpu_count(only_physical_cores=True), psutil.virtual_memory().total * 3 // 4
     # Some sites allot cores and memory without enforcing them.
     cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
     memory = min(memory, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or memory)

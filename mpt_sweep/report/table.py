@@ -29,7 +29,11 @@ class Table:
         return "\n".join([self.title, columns(self.header, self.rows), self.caption, *self.notices])
 
     def csv(self) -> str:
-        return to_csv(self.data.assign(note=" ".join(self.caveats)) if self.caveats else self.data)
+        if not self.caveats:
+            return to_csv(self.data)
+        # An empty table still needs a row to carry its note.
+        rows = self.data.reindex([0]) if self.data.empty else self.data
+        return to_csv(rows.assign(note=" ".join(self.caveats)))
 
     def markdown(self) -> str:
         def line(cells: list[str]) -> str:

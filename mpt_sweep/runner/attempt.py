@@ -10,6 +10,7 @@ from torch import nn
 from mpt_sweep.errors import UserError
 from mpt_sweep.runner.tensors import read_tensors, write_tensors
 from mpt_sweep.runner.workbench import Workbench
+from mpt_sweep.science import hardware
 from mpt_sweep.science.evaluator import Evaluator
 from mpt_sweep.science.models import build_model
 from mpt_sweep.science.trainer import Trainer
@@ -31,6 +32,7 @@ class _Stopped(Exception):
 
 class _History(BaseModel):
     seconds: float = 0
+    setup_seconds: float = 0
     environments: list[Environment] = []
 
 
@@ -93,6 +95,7 @@ class Attempt:
             # The signal may have killed the compiler, and eager steps round differently.
             raise _Stopped
         history = self._resume(trainer)
+        history.setup_seconds += time.monotonic() - started
         started -= history.seconds
         if (environment := self._bench.environment(trainer, speed)) not in history.environments:
             history.environments.append(environment)
@@ -113,6 +116,8 @@ class Attempt:
             diverged_at_step=trainer.diverged_at_step,
             curves=trainer.curves(),
             train_seconds=time.monotonic() - started,
+            setup_seconds=history.setup_seconds,
+            peak_memory_bytes=hardware.peak_memory(self._bench.device),
             environments=history.environments,
             class_names=list(data.class_names),
         )

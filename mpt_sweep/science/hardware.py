@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import resource
 from pathlib import Path
 
 import torch
@@ -28,6 +29,13 @@ def describe(device: torch.device) -> str:
 def gpu_memories() -> list[int]:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [torch.cuda.get_device_properties(index).total_memory for index in range(count)]
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    unit = 1 if platform.system() == "Darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def tune_process(device: torch.device) -> None:

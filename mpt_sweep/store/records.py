@@ -36,7 +36,11 @@ class Record(Stored):
     metrics: dict[str, float] = Field(default_factory=dict)
     diverged_at_step: int | None
     train_seconds: float
+    # The part of train_seconds spent building and compiling the network.
+    setup_seconds: float = 0
     evaluation_seconds: float = 0
+    # Of the worker so far, when training ended: on the GPU if it used one.
+    peak_memory_bytes: int = 0
     # One for each different way in which a part of the training ran.
     environments: list[Environment]
     class_names: list[str]

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -170,14 +171,23 @@ def _sbatch(
     executor = submitit.SlurmExecutor(submission.logs(part))
     executor.update_parameters(**parameters)
     try:
-        # Inside an interactive allocation, its variables would leak into the new jobs.
-        with submitit.helpers.clean_env():
+        with _outside_allocation():
             return executor.map_array(function, *arguments)[0].job_id.partition("_")[0]
     except FailedJobError as error:
         hint = " Its options can be set in report_parameters." if part == "report" else ""
         what = "the report job" if part == "report" else "the runs"
         reason = " ".join(str(error).replace("sbatch: error:", "").split())
         raise UserError(f"sbatch refused {what}, so nothing is queued: {reason}.{hint}") from None
+
+
+@contextmanager
+def _outside_allocation() -> Iterator[None]:
+    """An interactive allocation's variables would leak into the new jobs."""
+    # submitit also clears those that say which cluster is meant.
+    kept = {k: v for k, v in os.environ.items() if k.startswith(("SLURM_CONF", "SLURM_JWT"))}
+    with submitit.helpers.clean_env() if "SLURM_JOB_ID" in os.environ else nullcontext():
+        os.environ.update(kept)
+        yield
 
 
 def cancel(out_dir: Path) -> int:

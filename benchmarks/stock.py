@@ -1,0 +1,102 @@
+"""The baselines: the experiment in stock PyTorch, sharing no code with ours."""
+
+import math
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
+
+
+class Network(nn.Module):
+    def __init__(self, classes: int, depth: int = 12, width: int = 64) -> None:
+        super().__init__()
+        middle = [nn.Conv2d(2 * width, width, 3) for _ in range(depth - 2)]
+        self.layers = nn.ModuleList(
+            [nn.Conv2d(3, width, 3), *middle, nn.Conv2d(2 * width, classes, 3)]
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers[:-1]:
+            x = layer(x)
+            x = torch.cat([x, -x], dim=1).relu()
+        return self.layers[-1](x).amax(dim=(2, 3))
+
+
+def objective(name: str, logits: Tensor, labels: Tensor, alpha: float) -> Tensor:
+    if name == "conditional_ce":
+        return functional.cross_entropy(alpha * logits, labels) / alpha
+    normaliser = (alpha * logits).logsumexp(dim=(0, 1)) / alpha
+    targets = logits[: len(labels)].gather(1, labels[:, None])
+    if name == "joint_ce":
+        return normaliser - targets.mean()
+    return normaliser - targets.logsumexp(dim=(0, 1)) + math.log(len(labels))
+
+
+def with_prior(name: str, images: Tensor) -> Tensor:
+    if name == "conditional_ce":
+        return images
+    return torch.cat([images, torch.rand_like(images) * 2 - 1])
+
+
+def to_floats(pixels: np.ndarray) -> Tensor:
+    return (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1).contiguous()
+
+
+def steps(
+    network: nn.Module,
+    images: Tensor,
+    labels: Tensor,
+    loss: str,
+    alpha: float,
+    batch: int,
+    *,
+    tuned: bool,
+) -> Iterator[None]:
+    """Trains for as long as it is iterated."""
+    device = next(network.parameters()).device
+    on_gpu, forward = device.type == "cuda", network
+    if tuned:
+        torch.backends.cudnn.benchmark = True
+        images, labels = images.to(device, memory_format=torch.channels_last), labels.to(device)
+        network.to(memory_format=torch.channels_last)
+        # max-autotune includes CUDA graphs.
+        forward = torch.compile(network, mode="max-autotune" if on_gpu else None, dynamic=False)
+    optimiser = torch.optim.SGD(network.parameters(), 0.01, 0.9, fused=tuned or None)
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        if not tuned:
+            return iter(
+                DataLoader(TensorDataset(images, labels), batch, shuffle=True, pin_memory=on_gpu)
+            )
+        order = torch.randperm(len(labels), device=device)[: len(labels) // batch * batch]
+        return ((images[rows], labels[rows]) for rows in order.split(batch))
+
+    while True:
+        for x, y in batches():
+            optimiser.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16, enabled=tuned):
+                logits = forward(with_prior(loss, x.to(device)))
+            objective(loss, logits.float(), y.to(device), alpha).backward()
+            optimiser.step()
+            yield
+
+
+def timed(training: Iterator[None], seconds: float) -> tuple[float, float]:
+    """Seconds of warm-up, compilation included, and then steps a second."""
+
+    def take(count: int) -> float:
+        for _ in range(count):
+            next(training)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    started = time.perf_counter()
+    warm = take(4)
+    probed = take(3)
+    count = max(3, int(3 * seconds / (probed - warm)))
+    return warm - started, count / (take(count) - probed)

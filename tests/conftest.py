@@ -1,0 +1,45 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from cluster import start_cluster
+from harness import Project
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def project(tmp_path):
+    made = Project(tmp_path)
+    yield made
+    made.end_processes()
+
+
+@pytest.fixture(scope="session")
+def _running_cluster():
+    if os.geteuid() != 0:
+        pytest.skip("starting a SLURM cluster needs root")
+    if not shutil.which("apt-get"):
+        pytest.skip("the test cluster is made from Debian's packages")
+    with start_cluster("MaxArraySize=11") as running:
+        yield running
+
+
+@pytest.fixture
+def cluster(_running_cluster, project):
+    """Points the project's commands at a SLURM that this process started."""
+    project.environment |= _running_cluster.environment
+    yield _running_cluster
+    _running_cluster.clear()

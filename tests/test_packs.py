@@ -1,0 +1,133 @@
+"""Several runs on one device. Each test runs on the CPU, and on a GPU where there is one."""
+
+import itertools
+
+import pytest
+import torch
+
+from mpt_sweep.data.cache import Cache
+from mpt_sweep.launch.allocation import Allocation
+from mpt_sweep.launch.pool import Pool
+from mpt_sweep.launch.progress import Meter
+from mpt_sweep.runner.messages import Ended, Pack
+from mpt_sweep.runner.signals import StopFlag
+from mpt_sweep.runner.tensors import read_tensors
+from mpt_sweep.runner.workbench import Workbench
+from mpt_sweep.runner.worker import run_pack
+from mpt_sweep.science.accelerate import Replayed, lane
+from mpt_sweep.science.trainer import Speed, Trainer
+from mpt_sweep.specs.components import parse_component
+from mpt_sweep.specs.requests import Execution
+from mpt_sweep.specs.runs import Job, Run, Training
+from mpt_sweep.store.folders import RunFolder
+from samples import digits, finish, job, on_device, training
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def make_job(tmp_path):
+    splits = {"train": digits(slice(300)), "test": digits(slice(300, 400))}
+    train, test = Cache(tmp_path / "cache").get("digits", "", lambda: splits)
+    return lambda **settings: job(train, test, **settings)
+
+
+def run(folder, device, jobs, stopping=lambda: False):
+    execution, messages = Execution(out_dir=folder, cache_dir=folder.parent / "cache"), []
+    run_pack(Pack(tuple(jobs)), Workbench(execution, device), messages.append, stopping)
+    return {message.name: message.how for message in messages if isinstance(message, Ended)}
+
+
+def assert_same(first, second, each, device):
+    weights = [
+        read_tensors(RunFolder.of(folder, each.name).weights)[0] for folder in (first, second)
+    ]
+    torch.testing.assert_close(*weights, rtol=0, atol=0 if device == "cpu" else 2e-3)
+
+
+def test_a_run_does_not_depend_on_its_packmates(tmp_path, device, make_job):
+    jobs = [make_job(), make_job(lr=1e6), make_job(seed=1, loss="joint_intersection", epochs=3)]
+    endings = run(tmp_path / "packed", device, jobs)
+    assert [endings[each.name] for each in jobs] == ["finished", "diverged", "finished"]
+    for each in jobs[::2]:
+        run(tmp_path / "alone", device, [each])
+        assert_same(tmp_path / "packed", tmp_path / "alone", each, device)
+
+
+@pytest.mark.parametrize("patience", [5, 14])
+def test_a_pack_can_be_stopped_again_and_again(tmp_path, device, make_job, patience):
+    jobs = [make_job(seed=seed) for seed in range(2)]
+    run(tmp_path / "whole", device, jobs)
+    for attempt in range(30):  # noqa: B007
+        looks = itertools.count()
+        endings = run(tmp_path / "broken", device, jobs, lambda looks=looks: next(looks) > patience)
+        if set(endings.values()) == {"finished"}:
+            break
+    assert 0 < attempt < 29
+    for each in jobs:
+        assert_same(tmp_path / "whole", tmp_path / "broken", each, device)
+
+
+def test_a_death_in_company_is_blamed_on_the_right_run(project, make_job, monkeypatch):
+    project.add_troubles()
+    project.write("die-2", "")
+    monkeypatch.chdir(project.folder)
+    monkeypatch.syspath_prepend(project.folder)
+    sound = make_job()
+    loss = parse_component("loss", {"_target_": "troubles.loss"})
+    settings = Training(**dict(training(alpha=2)) | {"loss": loss})
+    fatal = Job(run=Run(settings=settings, train=sound.run.train), evaluations=sound.evaluations)
+    execution = Execution(out_dir=project.folder)
+    allocation = Allocation(["cpu"], 1, [Pack((sound, fatal))])
+    outcome = Pool(allocation, execution, Meter([sound, fatal]), False).run(StopFlag())
+    assert list(outcome.failures) == [fatal.name]
+    assert list(project.records(".")) == [sound.name]
+
+
+@needs_gpu
+@pytest.mark.parametrize("loss", ["conditional_ce", "joint_ce", "joint_intersection"])
+@pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 0.02), (True, 0.1)])
+def test_compiled_and_captured_steps_agree_with_eager_float32(loss, bfloat16, tolerance):
+    def movement(speed):
+        with lane(torch.device("cuda:0"), 0)():
+            trainer = Trainer(
+                training(loss, lr=1e-3), on_device(digits(slice(400)), "cuda:0"), speed
+            )
+            start = torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
+            assert trainer.compiled == speed.compile
+            end = torch.cat([w.detach().flatten() for w in finish(trainer).model.parameters()])
+            return (end - start).cpu()
+
+    exact, fast = movement(Speed()), movement(Speed(bfloat16, compile=True, replayed=Replayed()))
+    assert (exact - fast).norm() / exact.norm() < tolerance
+
+
+@needs_gpu
+def test_a_step_never_waits_for_the_gpu():
+    trainer = Trainer(
+        training(), on_device(digits(slice(None)), "cuda:0"), Speed(True, replayed=Replayed())
+    )
+    for _ in range(5):
+        trainer.advance()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(10):
+            trainer.advance()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.step == 15
+
+
+@needs_gpu
+def test_the_demo_takes_the_gpu(project):
+    del project.environment["CUDA_VISIBLE_DEVICES"]
+    project.run("-m", "alpha=2,4,8")
+    assert len(project.records()) == 3
+    for record in project.records().values():
+        assert record["environments"][0]["cuda_graph"]
+        assert record["metrics"]["test_accuracy"] > 0.95

@@ -1,0 +1,208 @@
+"""From overrides to specs, tasks and workers."""
+
+import importlib
+
+import pytest
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from mpt_sweep.cli import grid
+from mpt_sweep.cli.config_files import CONF_DIR
+from mpt_sweep.errors import UserError
+from mpt_sweep.launch.allocation import Machine, allocate
+from mpt_sweep.launch.slurm import packing
+from mpt_sweep.launch.slurm.site import load_site
+from mpt_sweep.specs import cost, user_code
+from mpt_sweep.specs.requests import Execution
+from samples import image_set, job, training
+
+OVERRIDES = [
+    "dataset=digits,cifar10",
+    "dataset=mnist",
+    "loss=joint_ce,logit_norm",
+    "model=crelu,small",
+    "model.width=8,16",
+    "model={width:5}",
+    "model={width:3},{depth:4}",
+    "alpha=1,2.5",
+    "alpha=range(1,2,0.5)",
+    "seed=range(2)",
+    "++lr=1e-3,0.1",
+    "+_note=a,'b c'",
+    "flip=true,false",
+    "epochs=${seed}",
+    "momentum=0.5,${lr}",
+    "noise_levels=[0.1],[0.2,0.3]",
+    "ood=null,svhn",
+    "detector=glob(*n)",
+    "~crop",
+]
+
+
+@settings(max_examples=30)
+@given(st.lists(st.sampled_from(OVERRIDES), max_size=4))
+def test_planned_configs_equal_hydras_own_composition(lines):
+    with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        loader = GlobalHydra.instance().config_loader()
+        master = loader.load_configuration("config", [], RunMode.MULTIRUN)
+        parsed = OverridesParser.create(config_loader=loader).parse_overrides(lines)
+        [points] = BasicSweeper.split_arguments(parsed, None)
+        theirs = [
+            OmegaConf.to_container(compose("config", point), resolve=True) for point in points
+        ]
+        ours = list(grid.expand(master, loader, lines))
+    assert sorted(map(yaml.dump, ours)) == sorted(map(yaml.dump, theirs))
+
+
+def test_every_training_setting_is_part_of_the_name():
+    changes = {"dataset": "d" * 40, "alpha": 4.0000001, "batch_size": 2, "seed": 1, "epochs": 3}
+    changes |= {
+        "lr": 1,
+        "momentum": 0,
+        "weight_decay": 1,
+        "schedule": "cosine",
+        "crop": 1,
+        "flip": True,
+    }
+    changes |= {
+        "prior_ratio": 0,
+        "precision": "bf16",
+        "loss": "logit_norm",
+        "model": {"name": "crelu"},
+    }
+    assert changes.keys() == type(training()).model_fields.keys()
+    names = {training(**{key: value}).name for key, value in changes.items()}
+    assert len(names | {training().name}) == len(changes) + 1
+    assert training(alpha=2).name == training(alpha=2.0).name
+    assert job().name != job(train=image_set(fingerprint="ab")).name
+    assert "/" not in training(dataset="../../x").name
+
+
+def test_editing_what_a_target_reaches_changes_its_identity(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/__init__.py").write_text("from .nets import make")
+
+    def identity(nets, blocks="def block(): return 1"):
+        (tmp_path / "own/nets.py").write_text(f"from own_blocks import block\n{nets}")
+        (tmp_path / "own_blocks.py").write_text(blocks)
+        importlib.invalidate_caches()
+        user_code._parse.cache_clear()
+        return user_code.source_digest.__wrapped__("own.make")
+
+    original = "SIZE = 3\ndef make(): return block() * SIZE"
+    before = identity(original)
+    assert identity(f"# tidied\n{original}\n\ndef other(): pass") == before
+    assert identity(original.replace("3", "4")) != before
+    assert identity(original, "def block(): return 2") != before
+    assert user_code.source_roots("own.make") == {tmp_path / "own", tmp_path / "own_blocks.py"}
+    assert user_code.source_digest("torch.nn.Linear") is None
+
+
+def site(path=None, **typed):
+    defaults = yaml.safe_load((CONF_DIR / "hydra/launcher/slurm.yaml").read_text())
+    del defaults["name"]
+    return load_site(defaults | typed, path, list(typed))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_site_files_as_people_save_them(tmp_path, encoding, line_end):
+    lines = [
+        "account: 0123",
+        "mem_gb: 3e1",
+        "qos: low",
+        "gres:",
+        "setup: |",
+        "  cd /données",
+        "  true",
+    ]
+    lines += ["additional_parameters:", "  begin: 12:00:00", "  exclusive: true"]
+    (tmp_path / "site.yaml").write_bytes(line_end.join(lines).encode(encoding))
+    assert site(tmp_path / "site.yaml", qos="high") == site(
+        account="0123",
+        mem_gb=30,
+        qos="high",
+        setup=["cd /données", "true"],
+        additional_parameters={"begin": "12:00:00", "exclusive": True},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("partiton: gpu", "Did you mean partition"),
+        ("timeout_min: 12:00:00", "timeout_min=12:00:00"),
+        ("additional_parameters: {time: 5}", "use timeout_min"),
+        ('partition: "gpu\\nrm x"', "one line"),
+        ("setup: [", "not valid"),
+    ],
+)
+def test_bad_site_files_name_the_cause(tmp_path, text, cause):
+    (tmp_path / "site.yaml").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        site(tmp_path / "site.yaml")
+
+
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=60), st.integers(1, 20))
+def test_packing_places_every_run_once_and_evenly(epochs, most):
+    jobs = [job(epochs=count, seed=seed) for seed, count in enumerate(epochs)]
+    tasks = packing.pack(jobs, site(max_tasks=most, runs_per_task=1))
+    assert sorted(at for task in tasks for at in task) == list(range(len(jobs)))
+    assert len(tasks) == min(most, len(jobs))
+    costs = [cost.core_seconds(each) for each in jobs]
+    assert max(sum(costs[at] for at in task) for task in tasks) <= sum(costs) / len(
+        tasks
+    ) + 2 * max(costs)
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.none() | st.integers(1, 50))
+def test_arrays_respect_the_size_and_the_cap(tasks, size, cap):
+    arrays = packing.split(tasks, size, cap)
+    assert [task for array in arrays for task in array.tasks] == list(range(tasks))
+    assert all(0 < len(array.tasks) <= size and array.at_once > 0 for array in arrays)
+    assert sum(array.at_once for array in arrays if array.after is None) <= (cap or tasks)
+    waiting = [array for array in arrays if array.after is not None]
+    assert len({array.after for array in waiting}) == len(waiting)
+    assert all(array.at_once == arrays[array.after].at_once for array in waiting)
+
+
+def large(count, **changes):
+    cifar = image_set(count=50_000, side=32)
+    return [
+        job(train=cifar, model={"name": "crelu"}, seed=seed, **changes) for seed in range(count)
+    ]
+
+
+def allocated(jobs, machine, pending=None):
+    names = {each.name for each in (jobs if pending is None else pending)}
+    return allocate(jobs, names, Execution(out_dir="out"), machine)
+
+
+def test_threads_follow_from_the_whole_sweep_and_not_from_what_is_left():
+    jobs, machine = large(6), Machine(4, 2**36, {})
+    assert [pack.threads for pack in allocated(jobs, machine).packs] == [1, 1, 1, 1, 2, 2]
+    assert [pack.threads for pack in allocated(jobs, machine, jobs[:1]).packs] == [1]
+    assert [pack.threads for pack in allocated([job()], machine).packs] == [1]
+    assert len(allocated(jobs, Machine(4, 2 * 2**30, {})).devices) == 2
+
+
+def test_gpu_packs_fit_the_card_and_hold_like_runs():
+    def sizes(jobs, gigabytes, cards=1):
+        gpus = {f"cuda:{card}": gigabytes * 2**30 for card in range(cards)}
+        packs = allocated(jobs, Machine(2, 2**36, gpus)).packs
+        assert all(len({cost.sharing_key(each) for each in pack.jobs}) == 1 for pack in packs)
+        return sorted(len(pack.jobs) for pack in packs)
+
+    assert sizes(large(5) + large(2, batch_size=256), 80) == [1, 2, 4]
+    assert sizes(large(4, batch_size=256), 16) == [2, 2]
+    assert sizes(large(2, batch_size=256), 4) == [1, 1]
+    assert sizes(large(4), 80, cards=2) == [2, 2]
+    assert sizes([job(model={"name": "resnet18"}, seed=seed) for seed in range(2)], 80) == [1, 1]

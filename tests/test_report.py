@@ -1,0 +1,309 @@
+import csv
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+from statistics import mean, stdev
+from urllib.parse import unquote
+
+import pytest
+from PIL import Image
+
+import mpt_sweep
+from harness import ROOT, Project
+from mpt_sweep.errors import UserError
+from mpt_sweep.report import paper, tables
+from mpt_sweep.report.collect import collect
+from mpt_sweep.report.study import Selection, make_study
+from mpt_sweep.report.verdicts import verdicts
+from mpt_sweep.store.folders import RunFolder
+from mpt_sweep.store.plans import save_plan
+from mpt_sweep.store.records import Environment, Record
+from samples import image_set, job
+
+# Written by format 1. It stays as it is, to show that later releases still read it.
+STORED = ROOT / "tests/stored_sweep"
+HOSTILE = "=1+1 <b id=x>é 猫|*a* $x^$ \\input{x} &%#_"
+ENVIRONMENT = Environment(
+    versions={},
+    hardware="none",
+    precision="fp32",
+    threads=1,
+    compiled=False,
+    cuda_graph=False,
+    runs_on_device=1,
+)
+
+
+def rows(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def store(folder, results, ood=("near", "stl10"), train=None):
+    """`results` pairs settings with the value of every metric, or None for a divergence."""
+    sets = tuple(image_set(name, "ood", fingerprint=f"c{at}") for at, name in enumerate(ood))
+    jobs = [job(train, ood=sets, **settings) for settings, _ in results]
+    save_plan(folder, jobs)
+    for each, (_, value) in zip(jobs, results, strict=True):
+        fields = dict.fromkeys(("accuracy", "auroc", "fpr95", "aupr", "threshold"), value)
+        run = RunFolder.of(folder, each.name)
+        run.path.mkdir(parents=True, exist_ok=True)
+        run.publish(
+            Record(
+                status="diverged" if value is None else "finished",
+                run=each.run,
+                diverged_at_step=None,
+                train_seconds=1,
+                environments=[ENVIRONMENT],
+                class_names=[],
+                curves={"loss": [2, 1], "accuracy": [0.1, 0.2]},
+                evaluations=each.evaluations,
+                measurements={} if value is None else dict.fromkeys(each.keys, fields),
+            )
+        )
+
+
+def study(*folders, **selection):
+    return make_study(collect(folders), Selection(**selection))
+
+
+@pytest.fixture(scope="module")
+def reported(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("report"))
+    shutil.copytree(STORED, project / "results")
+    project.write("torch.py", "raise ImportError('the report must not need torch')")
+    return project / "results/report", project.run("report", "results")
+
+
+def stored_values(loss, pick):
+    """Straight from the JSON, with None for a diverged run."""
+    records = [json.loads(path.read_text()) for path in STORED.glob("runs/*/record.json")]
+    return [
+        pick(record["measurements"]) if record["status"] == "finished" else None
+        for record in records
+        if record["run"]["settings"]["loss"]["name"] == loss
+    ]
+
+
+def mean_of(pattern, field):
+    return lambda measured: mean(v[field] for k, v in measured.items() if re.search(pattern, k))
+
+
+@pytest.mark.parametrize("view", ["", "_without_diverged"])
+def test_tables_equal_values_worked_out_from_the_records(reported, view):
+    def check(row, prefix, pick):
+        found = stored_values(row["loss"], pick)
+        counted = [value or 0 for value in found if value is not None or not view]
+        assert (int(row["n"]), int(row["diverged"])) == (len(counted), found.count(None))
+        figures = [float(row[prefix + name]) for name in ("max", "mean", "std")]
+        assert figures == pytest.approx([max(counted), mean(counted), stdev(counted)])
+
+    first, second, third = (rows(reported[0] / f"table{n}{view}.csv") for n in (1, 2, 3))
+    assert (len(first), len(second), len(third)) == (2, 2, 6)
+    assert sum(int(row["diverged"]) for row in first) > 0
+    for row in first:
+        check(row, "train_", mean_of("^train$", "accuracy"))
+        check(row, "test_", mean_of(r"noise=0\.0$", "accuracy"))
+    for row in second:
+        check(row, "", mean_of(r"noise=(?!0\.0$)", "accuracy"))
+    for row in third:
+        check(row, "", mean_of(f"/{row['score']}/", "auroc"))
+
+
+def test_an_unfinished_sweep_says_so_in_every_format(reported):
+    folder, printed = reported
+    texts = [
+        path.read_text()
+        for path in folder.iterdir()
+        if path.suffix in (".csv", ".md", ".tex", ".html")
+    ]
+    assert sum("1 missing, 1 failed" not in text for text in [printed, *texts]) == 1  # runs.csv
+    runs = rows(folder / "runs.csv")
+    assert len(runs) == 12
+    for run in runs:
+        assert (run["test_accuracy"] != "") == (run["status"] == "finished")
+        assert (run["run"] in printed) == (run["status"] in ("missing", "failed"))
+
+
+def test_stored_runs_keep_their_names_and_weights(project):
+    shutil.copytree(STORED, project / "results")
+    assert "10 done, 2 to run" in project.run(
+        *(STORED / "overrides").read_text().split(), "dry_run=true"
+    )
+    best = mpt_sweep.load_runs(STORED).sort_values("test_accuracy", ascending=False).iloc[0]
+    model = mpt_sweep.load_model(best["folder"])
+    assert model(model.preprocess(Image.new("L", (8, 8)))).shape == (1, 10)
+
+
+def test_table_1_has_just_its_columns(tmp_path):
+    store(tmp_path, [({"seed": 0}, 0.5), ({"seed": 1}, None)])
+    assert tables.table1(study(tmp_path), True).csv().splitlines() == [
+        "dataset,loss,n,diverged,train_max,train_mean,train_std,test_max,test_mean,test_std",
+        f"digits,joint_ce,2,1,0.5,0.25,{math.sqrt(0.125)},0.5,0.25,{math.sqrt(0.125)}",
+    ]
+
+
+def test_unlike_runs_are_pooled_only_on_request(tmp_path):
+    store(tmp_path, [({"epochs": 2}, 0.2), ({"epochs": 3}, 0.4), ({"epochs": 3, "alpha": 1}, 0.9)])
+
+    def means(**selection):
+        return tables.table1(study(tmp_path, **selection), True).data["test_mean"].tolist()
+
+    assert sorted(means()) == pytest.approx([0.2, 0.65])
+    assert means(pool=["epochs"]) == pytest.approx([0.5])
+    assert means(where=["alpha>2", "epochs!=2"]) == pytest.approx([0.4])
+    assert means(where=["epochs=3"], group_by=["alpha"]) == pytest.approx([0.9, 0.4])
+    with pytest.raises(UserError, match="Did you mean alpha"):
+        means(where=["alpah>2"])
+
+
+def test_other_data_or_ood_sets_are_kept_apart_and_copies_count_once(tmp_path):
+    a, b, c, copy = (tmp_path / name for name in "abcd")
+    for folder in (a, copy):
+        store(folder, [({}, 0.2)])
+    store(b, [({}, 0.4)], train=image_set(fingerprint="dd"))
+    store(c, [({"seed": 1}, 0.6)], ood=["far"])
+    together = study(a, b, c, copy)
+    assert [len(panel.runs) for panel in together.panels] == [1, 1, 1]
+    assert "1 duplicate run counted once." in together.notices(ood=True)
+
+
+def test_unreadable_runs_are_named_and_are_not_zeros(tmp_path):
+    store(tmp_path, [({"seed": seed}, 0.5) for seed in range(3)])
+    first, second, _ = sorted(tmp_path.glob("runs/*/record.json"))
+    first.write_text("{")
+    second.write_text(second.read_text().replace('"format": 1', '"format": 99'))
+    table = tables.table1(study(tmp_path), True)
+    assert table.data[["n", "test_mean"]].to_numpy().tolist() == [[1, 0.5]]
+    assert "2 unreadable" in table.latex()
+    assert "later mpt-sweep" in mpt_sweep.load_runs(tmp_path)["cause"][1]
+
+
+def test_verdicts_rest_on_one_difference_for_each_seed(tmp_path):
+    gains, lifts = [0.10, 0.12, 0.17], [0.05, -0.05, 0.01]
+    store(
+        tmp_path,
+        [
+            (
+                {"loss": loss, "alpha": alpha, "seed": seed},
+                0.5 + seed / 10 + sign * gains[seed] + (alpha > 1) * lifts[seed],
+            )
+            for loss, sign in (("conditional_ce", 0), ("joint_ce", 1), ("joint_intersection", -1))
+            for alpha in (1, 2, 4)
+            for seed in range(3)
+        ],
+    )
+    found = verdicts(study(tmp_path)).data.set_index("measure")
+    for measure, differences, verdict in (
+        ("test accuracy of joint_ce", gains, "supported"),
+        ("test accuracy of joint_intersection", [-gain for gain in gains], "contradicted"),
+        ("AUROC max_energy", lifts, "undecided"),
+    ):
+        half = 4.302653 * stdev(differences) / math.sqrt(3)  # Student's t, two degrees of freedom
+        expected = [mean(differences) - half, mean(differences) + half, verdict]
+        assert found.loc[measure, ["low", "high", "verdict"]].tolist() == pytest.approx(expected)
+    alone = verdicts(study(tmp_path, where=["seed=0"])).data
+    assert alone["low"].isna().all()
+    assert set(alone["verdict"]) == {"undecided"}
+
+
+def test_the_unbeaten_settings(tmp_path):
+    store(
+        tmp_path,
+        [({"alpha": 1}, None), ({"alpha": 2}, 0.7), ({"alpha": 3}, 0.7), ({"alpha": 4}, 0.6)],
+    )
+    assert tables.unbeaten(study(tmp_path)).data["alpha"].tolist() == [2, 3]
+
+
+def test_a_subset_never_reads_as_a_reproduction(tmp_path):
+    store(
+        tmp_path, [({"dataset": "cifar10"}, 0.7)], train=image_set("cifar10", count=5000, side=32)
+    )
+    table = paper.comparison(study(tmp_path))
+    row = table.data.set_index("figure").loc["test_max"]
+    assert row[["ours", "paper", "difference"]].tolist() == pytest.approx([0.7, 0.797, -0.097])
+    for words in (
+        "NOT a reproduction",
+        "5,000 of 50,000",
+        "epochs is 2, not 150",
+        "1 of the grid's 360",
+    ):
+        assert words in table.csv()
+    assert "SUBSET" in tables.table1(study(tmp_path), True).csv()
+
+
+@pytest.fixture(scope="module")
+def hostile(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("hostile"))
+    results = [
+        ({"dataset": HOSTILE, "alpha": alpha}, value)
+        for alpha, value in ((10, 0.3), (2, None), (9, 0.6))
+    ]
+    store(
+        project / "results",
+        [*results, ({"dataset": HOSTILE, "loss": "logit_norm"}, 0.2)],
+        ood=[HOSTILE],
+    )
+    project.run("report", "results")
+    return project / "results/report"
+
+
+def test_names_stay_text_in_spreadsheets_and_markdown(hostile):
+    assert {
+        row["dataset"] for name in ("runs", "table1") for row in rows(hostile / f"{name}.csv")
+    } == {f"'{HOSTILE}"}
+    assert r"\<b id=x\>é 猫\|\*a\*" in (hostile / "table1.md").read_text()
+    assert len(list(hostile.glob("*.png"))) == len(list(hostile.glob("*.pdf"))) == 8
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles(hostile):
+    command = [
+        "pdflatex",
+        "-halt-on-error",
+        "-no-shell-escape",
+        "-output-directory=..",
+        "tables.tex",
+    ]
+    done = subprocess.run(command, cwd=hostile, capture_output=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stdout[-2000:]
+    assert r"\textbf{0.600}" in (hostile / "table1.tex").read_text()
+
+
+PROBE = """<script>
+const column = at => [...runs.tBodies[0].rows].map(row => row.cells[at].textContent);
+const sorted = at => (document.querySelectorAll("#runs th button")[at].click(), column(at));
+addEventListener("load", () => { document.body.innerText = "FOUND" + encodeURI(JSON.stringify({
+  alphas: sorted(2), up: sorted(7), down: sorted(7), name: column(0)[0],
+  injected: document.getElementById("x"), images: [...document.images].map(i => i.naturalWidth > 0),
+  fetched: performance.getEntriesByType("resource").length,
+})); });
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_in_a_browser(hostile, tmp_path):
+    page = tmp_path / "page.html"
+    page.write_text((hostile / "index.html").read_text().replace("</body>", PROBE + "</body>"))
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    shown = subprocess.run(
+        ["chromium", *flags, "--dump-dom", page.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert json.loads(unquote(re.search(r"FOUND([^<\s]*)", shown.stdout)[1])) == {
+        "alphas": ["2", "4", "9", "10"],
+        "up": ["0.2000", "0.3000", "0.6000", ""],
+        "down": ["0.6000", "0.3000", "0.2000", ""],
+        "name": HOSTILE,
+        "injected": None,
+        "images": [True] * 8,
+        "fetched": 0,
+    }

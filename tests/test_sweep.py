@@ -1,0 +1,189 @@
+"""Local sweeps, through the command line."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from harness import TINY, Project, wait_for
+
+TROUBLED = ("loss=custom", "loss._target_=troubles.loss", *TINY)
+# Everything that a checkpoint must carry, or derive again from the step.
+BUSY = (*TROUBLED, "epochs=4", "schedule=cosine", "crop=1", "flip=true", "weight_decay=1e-3")
+
+
+def test_the_demo_learns_and_a_repeat_trains_nothing(project):
+    output = project.run("-m", "alpha=1,2,4,8")
+    assert "quick demo" in output
+    assert "\x1b" not in output
+    records = project.records()
+    assert len(records) == 4
+    for record in records.values():
+        if record["run"]["settings"]["alpha"] > 1:
+            assert record["metrics"]["test_accuracy"] > 0.95
+            assert record["metrics"]["auroc_max_energy"] > 0.9
+            assert len(record["curves"]["loss"]) == 30
+    written = [path.stat().st_mtime_ns for path in project.files("*")]
+    project.write("torch.py", "raise ImportError('a repeat must not need torch')")
+    assert "4 done already, 0 to run" in project.run("-m", "alpha=1.0,2.0,2,4,8e0")
+    assert [path.stat().st_mtime_ns for path in project.files("*")] == written
+    assert "4 done, 4 to run" in project.run("-m", "alpha=1,2,4,8", "lr=0.01,0.02", "dry_run=true")
+    assert "Table 3" in project.run("report", "results")
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("undisturbed"))
+    project.add_troubles()
+    project.run(*BUSY)
+    return project.numbers()
+
+
+@pytest.mark.parametrize("how", ["kill all", "kill parent", "ctrl-c"])
+def test_an_interrupted_run_ends_bit_for_bit_the_same(project, undisturbed, how):
+    project.add_troubles()
+    slow, log = project.write("slow", ""), project.write("steps-4", "")
+    process = project.start(*BUSY, f"checkpoint_seconds={600 if how == 'ctrl-c' else 0}")
+    wait_for(lambda: len(log.read_text().split()) > 5)
+    children = psutil.Process(process.pid).children(recursive=True)
+    number = signal.SIGINT if how == "ctrl-c" else signal.SIGKILL
+    (os.kill if how == "kill parent" else os.killpg)(process.pid, number)
+    output = project.finish(process, 130 if how == "ctrl-c" else -signal.SIGKILL)
+    assert "Traceback" not in output
+    wait_for(lambda: all(not c.is_running() or c.status() == "zombie" for c in children), 20)
+    assert project.files("checkpoint.safetensors")
+    assert not project.records()
+    slow.unlink()
+    project.run(*BUSY)
+    assert project.numbers() == undisturbed
+    assert len(log.read_text().split()) <= 4 * 23 + (0 if how == "ctrl-c" else 2)
+
+
+def test_failures_are_named_and_retried_and_the_rest_finish(project):
+    project.add_troubles()
+    faults = [project.write("raise-2", ""), project.write("die-3", "")]
+    output = project.run("-m", "alpha=2,3,4,5", *TROUBLED, status=1)
+    assert "FAILED digits-loss-a2-" in output
+    assert "SIGKILL" in output
+    assert len(project.records()) == 2
+    assert "told to raise" in json.loads(project.files("failure.json")[0].read_text())["traceback"]
+    assert project.status()["by_axis"]["alpha"]["2"]["failed"] == 1
+    for fault in faults:
+        fault.unlink()
+    assert "2 done already, 2 to run" in project.run("-m", "alpha=2,3,4,5", *TROUBLED)
+    assert not project.files("failure.json")
+
+
+def test_divergence_is_a_result_and_chance_is_flagged(project):
+    output = project.run("-m", "lr=1e4,1e-12", *TINY)
+    assert "1 diverged, 1 finished" in output
+    assert "at chance" in output
+    assert len(project.files("weights.safetensors")) == 1
+    assert "2 done already" in project.run("-m", "lr=1e4,1e-12", *TINY)
+
+
+def test_a_new_measurement_reuses_the_weights_and_old_measurements(project):
+    project.add_troubles()
+    project.run(*TROUBLED)
+    [path] = project.files("record.json")
+    record = json.loads(path.read_text())
+    # A value that no evaluation would give shows that it was not computed again.
+    record["measurements"]["train"]["accuracy"] = 0.123
+    path.write_text(json.dumps(record))
+    project.write("raise-4", "")
+    project.run("-m", *TROUBLED, "noise_levels=[0.5,2]", "extra_ood=[digits]", "detector=knn,react")
+    after = json.loads(path.read_text())
+    assert record["measurements"].items() < after["measurements"].items()
+    assert {"auroc_knn", "auroc_react"} < after["metrics"].keys()
+    assert after["train_seconds"] == record["train_seconds"]
+
+
+def test_a_damaged_record_is_named_and_never_overwritten(project):
+    project.run(*TINY)
+    [path] = project.files("record.json")
+    path.write_text("{")
+    assert f"{path} is unreadable" in project.run(*TINY, status=1)
+    assert path.read_text() == "{"
+
+
+def test_compilation_is_dropped_without_a_compiler(project):
+    assert "without compilation" in project.run(*TINY, "compile=true")
+    [record] = project.records().values()
+    assert not record["environments"][0]["compiled"]
+
+
+def test_the_paper_grid_is_listed_without_data(project):
+    output = project.run("-m", "experiment=paper", "dry_run=true", "hydra/launcher=slurm")
+    assert "1080 runs, 0 done" in output
+    assert "22,196 PFLOP" in output
+    assert "#SBATCH --array=0-63%64" in output
+    assert "72 runs" in project.run(
+        "-m", "experiment=paper", "dataset=mnist", "seed=0", "dry_run=true"
+    )
+    assert not list(project.folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("aplha=2", "Did you mean alpha?"),
+        ("+aplha=2", "Did you mean alpha?"),
+        ("dataset=cifar11", "no dataset named cifar11"),
+        ("-m loss=joint_ce,joint", "no loss named joint"),
+        ("-m alpha=1,0", "alpha=0"),
+        ("alpha=nan", "finite"),
+        ("alpha=true", "must be a number"),
+        ("batch_size=0", "batch_size=0"),
+        ("model.init=xavier", "model.init=xavier"),
+        ("model=crelu", "too small"),
+        ("dataset=mnist model.depth=14", "too small"),
+        ("ood=[svnh]", "Did you mean svhn?"),
+        ("dataset=custom", "dataset.path must be given"),
+        ("-m seed=range(1000000000000)", "limit is 100,000"),
+        ("-m seed=range(0)", "no runs"),
+        ("-m out_dir=a,b", "out_dir must be the same"),
+        ("alpha=(", "cannot parse"),
+        ("hydra/launcher=slurm", "no SLURM here"),
+        ("site=site.yaml", "add hydra/launcher=slurm"),
+        ("model=custom model._target_=absent.Net", "no module named absent"),
+        ("reprot", "Did you mean report?"),
+        ("status .", "holds no runs"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(project, arguments, cause):
+    output = project.run(*arguments.split(), status=2)
+    assert cause in output
+    assert len(output.splitlines()) <= 2
+    assert not list(project.folder.iterdir())
+
+
+def test_hydras_own_flags_work(project):
+    assert "width: 64" in project.run("--cfg", "job", "dataset=cifar10")
+    assert "experiment: mini, paper" in project.run("--help")
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_experiment_files_as_people_save_them(project, start, line_end):
+    lines = ["# @package _global_", "lr: 1e-3", "out_dir: données", "hydra:", "  sweeper:"]
+    lines += ["    params:", "      seed: 0,1,2"]
+    project.write("mine/experiment/own.yaml", start + line_end.join(lines))
+    output = project.run("prepare", "--config-dir", "mine", "experiment=own")
+    assert f"3 runs is ready in {project / 'données'}" in output
+    listing = project.run("--config-dir", "mine", "experiment=own", "--cfg", "job")
+    assert "lr: 0.001" in listing
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("# @package _global_\nlr: 1".encode("utf-16"), "not UTF-8"),
+        ("# @package _global_\nmodel:\n\twidth: 3", "not valid YAML"),
+        ("lr: 1", "# @package _global_"),
+    ],
+)
+def test_unusable_experiment_files_name_the_cause(project, content, cause):
+    project.write("mine/experiment/own.yaml", content)
+    assert cause in project.run("--config-dir", "mine", "experiment=own", status=2)
