@@ -1,5 +1,6 @@
 """The state of each run, from the files and from SLURM's queue."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -125,7 +126,6 @@ def _last_words(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 4096))
         lines = file.read().decode(errors="replace").strip().splitlines() or ["its log is empty"]
-    # srun's closing line only repeats the exit status.
-    return next(
-        (line for line in reversed(lines) if "Exited with exit code" not in line), lines[-1]
-    )
+    # srun's "Exited with exit code" only repeats that something went wrong.
+    telling = (line for line in reversed(lines) if re.search("error|failed", line, re.IGNORECASE))
+    return next((line for line in telling if "Exited with exit code" not in line), lines[-1])

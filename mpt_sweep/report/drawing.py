@@ -86,8 +86,11 @@ def _compose(title: str, caption: str, plots: Sequence[Plot], across: int) -> Fi
         axes = figure.add_subplot(
             down, across, place, title=text, xlabel=plot.x_label, ylabel=plot.y_label
         )
-        axes.locator_params(nbins=5)
+        axes.locator_params(nbins=6)
         plot.draw(axes)
+        if not any(len(line.get_xydata()) for line in axes.lines):  # type: ignore[arg-type]
+            axes.set(xticks=[], yticks=[])
+            axes.text(0.5, 0.5, "no results", ha="center", transform=axes.transAxes)
         axes.yaxis.set_label_coords(-0.5 / (width / across - 0.75), 0.5)
         legend |= {
             label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)

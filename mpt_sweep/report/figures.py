@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,12 @@ def _with_bars(axes: Axes, series: Series, *, categories: bool, joined: bool = T
     spacing = 1 if categories or len(xs) < 2 else np.diff(xs).min()
     for rank, (label, (look, frame)) in enumerate(series.items()):
         places = np.array([xs.index(x) for x in frame.index] if categories else frame.index, float)
-        shift = (rank - (len(series) - 1) / 2) * spacing * (0.25 if joined else 0.6) / len(series)
+        shift = (
+            (rank - (len(series) - 1) / 2)
+            * spacing
+            * (min(0.3, len(xs) / 20) if joined else 0.6)
+            / len(series)
+        )
         mean, half = frame["mean"].to_numpy(), frame["half"].to_numpy()
         bars = [np.minimum(half, mean).clip(0), np.minimum(half, 1 - mean).clip(0)]
         line = style(look, joined=joined)
@@ -150,7 +156,7 @@ class _Figures:
             yield Plot(panel.title, "epoch", f"training {curve}", partial(draw, curve=curve))
 
     def triangle(self, panel: Panel) -> Iterator[Plot]:
-        points = statistics.triangle(panel.runs)
+        points = statistics.triangle(panel.runs).query("diverged < n")
 
         def draw(axes: Axes, x: str, y: str) -> None:
             for loss, part in points.groupby("loss"):
@@ -158,7 +164,11 @@ class _Figures:
                 axes.plot(part[x], part[y], label=loss, alpha=0.8, **look)
             best = points[points["unbeaten"]]
             axes.plot(best[x], best[y], "ko", mfc="none", ms=11, mew=0.8, label="unbeaten")
-            axes.margins(0.08)
+            if len(best) <= _MOST_TICKS:
+                for alpha, *place in zip(best["alpha"], best[x], best[y], strict=True):
+                    offset: Any = {"xytext": (0, 7), "textcoords": "offset points", "size": 6}
+                    axes.annotate(f"α={as_text(alpha)}", tuple(place), ha="center", **offset)
+            axes.margins(0.12)
 
         for x, y in itertools.combinations(statistics.TRIANGLE, 2) if len(points) else ():
             yield Plot(panel.title, _NAMES[x], _NAMES[y], partial(draw, x=x, y=y))
@@ -202,7 +212,8 @@ def draw_figures(study: Study) -> Iterator[Sheet]:
         (
             "The triangle: accuracy, robustness and AUROC",
             "A point for each loss, α and batch size, a diverged run counting as 0. "
-            "Ringed: no other setting is higher on all three.",
+            "Ringed: no other setting is higher on all three. Settings whose runs all diverged "
+            "are not drawn.",
             figures.triangle,
             3,
             True,
