@@ -9,7 +9,9 @@ import json
 import multiprocessing
 import os
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -32,8 +34,11 @@ SHAPES = {
     "cifar100": (32, 100, 50_000, 532_289),
     "mnist": (28, 10, 60_000, 310_000),
 }
-BATCHES = (64, 128, 256)
-ALPHA = 6
+ALPHA, EPOCHS = 6, 4
+COLUMNS = (
+    "shape; loss; batch; version; runs × images/s; × plain; × tuned; of ceiling; compile s; "
+    "peak MB; images/s, whole command"
+)
 
 
 def check(record: Record, device: torch.device) -> float:
@@ -94,113 +99,94 @@ def matrix_ceiling(device: torch.device) -> float:
     return 2 * side**3 * stock.timed(products, 2)[1]
 
 
+@dataclass(frozen=True)
+class Timing:
+    rate: float  # runs × images a second, after warming up
+    compile_seconds: float
+    peak_bytes: int
+    whole_command: str = ""
+
+
+def time_ours(
+    folder: Path, case: Sequence[str], runs: int, on_gpu: bool
+) -> tuple[Timing, float, float]:
+    """Also the arithmetic of one training image, and the seconds to evaluate one."""
+    # Full-length runs are compiled by default; these short ones have to ask.
+    records, whole = sweep(folder, *case, f"epochs={EPOCHS}", f"seed=range({runs})", "compile=true")
+    run = records[0].run
+    # Runs that did not all fit on the card took turns. The first epoch holds the warm-up.
+    shares = [1 / (r.environments[0].runs_on_device if on_gpu else runs) for r in records]
+    later = sum(
+        s * (r.epoch_ends[-1] - r.epoch_ends[0]) for s, r in zip(shares, records, strict=True)
+    )
+    evaluating = sum(s * r.evaluation_seconds for s, r in zip(shares, records, strict=True))
+    timing = Timing(
+        rate=runs * (EPOCHS - 1) * run.train.count / later,
+        compile_seconds=max(record.setup_seconds for record in records),
+        peak_bytes=max(record.peak_memory_bytes for record in records),
+        whole_command=f"{runs * EPOCHS * run.train.count / whole:,.0f}",
+    )
+    evaluated = runs * (run.train.count + 11 * records[0].evaluations[0].test.count)
+    return timing, cost.training_flops(run) / (EPOCHS * run.train.count), evaluating / evaluated
+
+
+def compare(
+    folder: Path, device: torch.device, ceiling: float, shape: str, loss: str, batch: int
+) -> float:
+    """Prints one case's rows, and returns the hours that one full-length run would take."""
+    side, classes, full_size, evaluated = SHAPES[shape]
+    on_gpu, path = device.type == "cuda", folder / f"{shape}_train.npz"
+    if not path.exists():
+        count = full_size if on_gpu else 1280
+        inputs.save_arrays(folder, shape, count, count // 50, side, classes)
+    timings = {}
+    for label, tuned in (("plain", False), ("tuned stock", True)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            timings[label] = Timing(
+                *fresh.submit(baseline, str(device), shape, loss, batch, tuned).result()
+            )
+    case = (f"dataset.path={path}", f"loss={loss}", f"batch_size={batch}", f"device={device}")
+    for runs in [4] if on_gpu else sorted({1, len(os.sched_getaffinity(0))}):
+        ours, flops, evaluation = time_ours(folder, case, runs, on_gpu)
+        timings[f"mpt-sweep, {runs} at once"] = ours
+    for label, timing in timings.items():
+        ratios = [f"{timing.rate / timings[other].rate:.2f}" for other in ("plain", "tuned stock")]
+        speeds = [f"{timing.rate:,.0f}", *ratios, f"{timing.rate * flops / ceiling:.0%}"]
+        costs = [f"{timing.compile_seconds:.0f}", f"{timing.peak_bytes / 1e6:,.0f}"]
+        row(shape, loss, batch, label, *speeds, *costs, timing.whole_command)
+    return (150 * full_size / ours.rate + evaluated * evaluation) / 3600
+
+
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, default=list(SHAPES) if on_gpu else ["cifar10"]
-    )
-    parser.add_argument(
-        "--losses", nargs="+", choices=MPT_LOSSES, default=MPT_LOSSES if on_gpu else ["joint_ce"]
-    )
-    parser.add_argument("--batches", nargs="+", type=int, default=BATCHES if on_gpu else [64])
+    for flag, choices, on_cpu in (
+        ("--shapes", SHAPES, "cifar10"),
+        ("--losses", MPT_LOSSES, "joint_ce"),
+        ("--batches", ("64", "128", "256"), "64"),
+    ):
+        parser.add_argument(
+            flag, nargs="+", choices=choices, default=list(choices) if on_gpu else [on_cpu]
+        )
     options = parser.parse_args()
     device = torch.device("cuda:0" if on_gpu else "cpu")
-    side_by_side = 4 if on_gpu else len(os.sched_getaffinity(0))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # A cold cache, so that compile times are real.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
         ceiling = matrix_ceiling(device)
-        print(f"{hardware.describe(device)}, torch {torch.__version__}, CUDA {torch.version.cuda}")
+        print(f"{hardware.describe(device)}, torch {torch.__version__}")
         print(f"A large bfloat16 matrix product reaches {ceiling / 1e12:.3g} TFLOP/s.")
-        tiny = inputs.save_arrays(folder, "tiny", 20, 10)
-        for record in sweep(
-            folder, f"dataset.path={tiny}", "epochs=1", f"loss={','.join(options.losses)}"
-        )[0]:
+        tiny = (f"dataset.path={inputs.save_arrays(folder, 'tiny', 20, 10)}", "epochs=1")
+        for record in sweep(folder, *tiny, f"loss={','.join(options.losses)}")[0]:
             error = check(record, device)
-            print(
-                f"{record.run.settings.loss.name}: the gradient is within {error:.1%} of float32's."
-            )
+            print(f"{record.run.settings.loss.name}: the gradient is {error:.1%} from float32's.")
             assert error < 0.2, "more than bfloat16's rounding"
 
-        header(
-            *(
-                "shape",
-                "loss",
-                "batch",
-                "version",
-                "runs × images/s",
-                "× plain",
-                "× tuned",
-                "of ceiling",
-            ),
-            *("compile s", "peak MB", "images/s, whole command"),
-        )
-        hours = []
-        for shape, loss, batch in itertools.product(
-            options.shapes, options.losses, options.batches
-        ):
-            side, classes, full_size, evaluated = SHAPES[shape]
-            count, epochs = (full_size, 4) if on_gpu else (1280, 4)
-            path = folder / f"{shape}_train.npz"
-            if not path.exists():
-                inputs.save_arrays(folder, shape, count, count // 50, side, classes)
-            results = {}
-            for label, tuned in (("plain", False), ("tuned stock", True)):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                    results[label] = (
-                        *fresh.submit(baseline, str(device), shape, loss, batch, tuned).result(),
-                        "",
-                    )
-            # Full-length runs are compiled by default; these short ones have to ask.
-            case = (
-                f"dataset.path={path}",
-                f"loss={loss}",
-                f"batch_size={batch}",
-                f"epochs={epochs}",
-                "compile=true",
-            )
-            for runs in [side_by_side] if on_gpu else dict.fromkeys([1, side_by_side]):
-                records, whole = sweep(folder, *case, f"seed=range({runs})", f"device={device}")
-                images, stepping = (
-                    runs * epochs * count,
-                    [r.train_seconds - r.setup_seconds for r in records],
-                )
-                # Runs that did not all fit on the card took turns.
-                at_once = records[0].environments[0].runs_on_device if on_gpu else runs
-                rate = images / (sum(stepping) / at_once)
-                peak, setup = (
-                    max(r.peak_memory_bytes for r in records),
-                    max(r.setup_seconds for r in records),
-                )
-                results[f"mpt-sweep, {runs} at once"] = (
-                    rate,
-                    setup,
-                    peak,
-                    f"{images / whole:,.0f}",
-                )
-            flops = cost.training_flops(records[0].run) / (epochs * count)
-            for label, (speed, setup, peak, whole) in results.items():
-                ratios = (f"{speed / results[other][0]:.2f}" for other in ("plain", "tuned stock"))
-                share = f"{speed * flops / ceiling:.0%}"
-                row(
-                    shape,
-                    loss,
-                    batch,
-                    label,
-                    f"{speed:,.0f}",
-                    *ratios,
-                    share,
-                    f"{setup:.0f}",
-                    f"{peak / 1e6:,.0f}",
-                    whole,
-                )
-            per_image = (
-                max(r.evaluation_seconds for r in records) / at_once / (count + 11 * (count // 50))
-            )
-            hours.append(40 * (150 * full_size / rate + evaluated * per_image) / 3600)
+        header(*COLUMNS.split("; "))
+        cases = itertools.product(options.shapes, options.losses, map(int, options.batches))
+        hours = [40 * compare(folder, device, ceiling, *case) for case in cases]
         print(f"\n{40 * len(hours)} such runs of the paper's grid: {sum(hours):,.1f} hours here.")
 
 

@@ -43,8 +43,6 @@ checkpoint_seconds: 60
 dry_run: false
 
 hydra:
-  # A single run is a grid of one, so everything goes through the sweeper.
-  mode: MULTIRUN
   job:
     name: mpt_sweep
   hydra_logging:

@@ -30,4 +30,6 @@ def explain(error: ValidationError, prefix: str = "") -> str:
         return f"{key} is missing"
     if isinstance(problem["input"], dict) or not problem["loc"]:
         return f"{key.rstrip('.')}: {message}" if key else message
+    if isinstance(problem["input"], list):
+        message += "; to sweep it, leave out the brackets"
     return f"{key}={problem['input']}: {message}"

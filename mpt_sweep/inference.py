@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mpt_sweep.data import files
+from mpt_sweep.data.arrays import to_rgb
 from mpt_sweep.data.images import Shape
 from mpt_sweep.errors import UserError
 from mpt_sweep.runner.tensors import read_tensors
@@ -23,7 +24,7 @@ from mpt_sweep.specs.user_code import source_digest
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.records import Record
 
-Picture = str | os.PathLike[str] | Image.Image
+Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -52,21 +53,32 @@ class TrainedModel(nn.Module):
         return self.network(images.contiguous(memory_format=layout(self.record.run.settings.model)))
 
     def preprocess(self, images: Picture | Sequence[Picture]) -> Tensor:
-        """Paths or Pillow images as one batch, decoded and resized as the training set was."""
-        several = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
-        pixels = [
-            files.to_pixels(each, self.shape)
-            if isinstance(each, Image.Image)
-            else files.decode(Path(each), self.shape)
-            for each in several
-        ]
-        return to_input(torch.from_numpy(np.stack(pixels))).to(next(self.parameters()).device)
+        """Paths, Pillow images or arrays as one batch, decoded and resized as in training.
+
+        A bare array is a whole set, in any layout that an .npz may have.
+        """
+        if isinstance(images, np.ndarray):
+            pixels = to_rgb("the array", images, self.shape)
+        else:
+            several = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+            pixels = np.stack([self._pixels(each) for each in several])
+        return to_input(torch.tensor(pixels)).to(next(self.parameters()).device)
+
+    def _pixels(self, image: Picture) -> np.ndarray:
+        if isinstance(image, np.ndarray):
+            return to_rgb("the array", image[None], self.shape)[0]
+        if isinstance(image, Image.Image):
+            return files.to_pixels(image, self.shape)
+        return files.decode(Path(image), self.shape)
 
     @torch.no_grad()
-    def predict(self, batch: Tensor, score: str = "max_energy") -> list[Prediction]:
-        """The threshold accepts 95% of the run's test images."""
+    def predict(
+        self, images: Tensor | Picture | Sequence[Picture], score: str = "max_energy"
+    ) -> list[Prediction]:
+        """From images or a preprocessed batch. The threshold accepts 95% of the test set."""
         if score not in SCORES:
             raise UserError(f"there is no score named {score}; choose from {', '.join(SCORES)}")
+        batch = images if isinstance(images, Tensor) else self.preprocess(images)
         logits, threshold = self(batch), self.thresholds[score]
         found = zip(logits.argmax(dim=1).tolist(), SCORES[score](logits).tolist(), strict=True)
         return [Prediction(self.class_names[at], v, threshold, v >= threshold) for at, v in found]
@@ -77,8 +89,8 @@ def load_model(
 ) -> TrainedModel:
     """Load the run in this folder, on the CPU and in evaluation mode.
 
-    A record never decides what is imported. For a run of your own model, pass its class or
-    function, or its dotted name, as `model`.
+    A record never decides what is imported. For a run of your own model, pass as `model` its
+    class or function, its dotted name, or an instance to fill.
     """
     path = Path(run)
     folder = RunFolder(path.parent if path.name == "record.json" else path)
@@ -100,7 +112,11 @@ def load_model(
                 "still apply, pass the class itself to load_model"
             )
     factory = model if callable(model) else None
-    network = build_model(spec, record.run.train.classes, record.run.settings.seed, factory)
+    train = record.run.train
+    if isinstance(model, nn.Module):
+        network = model
+    else:
+        network = build_model(spec, train.classes, record.run.settings.seed, train.size, factory)
     try:
         network.load_state_dict(read_tensors(folder.weights)[0])
     except RuntimeError as error:

@@ -92,7 +92,7 @@ def test_a_missing_test_split_is_held_out_by_class(prepare, tmp_path):
     train, test = prepare(path=tmp_path / "own.npz")
     assert np.bincount(test.labels).tolist() == [10, 2]
     assert len({*contents(train), *contents(test)}) == 60
-    assert "held out" in prepare.notes[0]
+    assert "held out" in prepare.notes[-1]
     assert contents(prepare(path=tmp_path / "own.npz", split_seed=1)[1]) != contents(test)
 
 
@@ -310,3 +310,23 @@ def test_torchvisions_other_layouts(prepare, tmp_path, monkeypatch):
     for both_splits in (cifar100, svhn):
         assert np.array_equal(both_splits.pixels, np.concatenate([square] * 2))
     assert np.abs(stl10.pixels[:10].astype(int) - square).mean() < 4
+
+
+def test_splits_under_other_names_are_not_taken_for_classes(prepare, tmp_path):
+    for split in ("seg_train", "seg_test"):
+        save_class_folders(tmp_path / "own" / split, GREY, LABELS)
+    with pytest.raises(UserError, match="look like splits"):
+        prepare(path=tmp_path / "own")
+
+
+def test_arrays_named_by_split_with_classes_as_bytes(prepare, tmp_path):
+    for split in ("train", "test"):
+        np.savez(
+            tmp_path / f"data/{split}.npz", images=GREY, labels=LABELS % 2, classes=[b"a", b"b"]
+        )
+    train, test = prepare(path=tmp_path / "data/train.npz")
+    assert (train.class_names, len(test.labels), prepare.described[0].name) == (
+        ("a", "b"),
+        60,
+        "data",
+    )

@@ -124,6 +124,9 @@ def test_a_record_cannot_make_the_reader_call_anything(project):
         8,
         8,
     )
+    images, labels = digit_images()
+    guesses = [int(each.label) for each in mpt_sweep.load_model(path.parent).predict(images)]
+    assert (guesses == labels).mean() > 0.3
     record = json.loads(path.read_text())
     made = project / "made"
     record["run"]["settings"]["model"] |= {"target": "os.mkdir", "options": {"path": str(made)}}

@@ -89,6 +89,16 @@ def test_a_death_in_company_is_blamed_on_the_right_run(project, make_job, monkey
     assert list(project.records(".")) == [sound.name]
 
 
+def test_a_broken_device_does_not_take_every_run(project, make_job):
+    jobs = [make_job(seed=seed, epochs=40) for seed in range(8)]
+    allocation = Allocation(["cuda:99", "cpu"], 2, [Pack((each,)) for each in jobs])
+    outcome = Pool(allocation, Execution(out_dir=project.folder), Meter(jobs), False).run(
+        StopFlag()
+    )
+    assert 0 < len(outcome.failures) <= 3
+    assert len(project.records(".")) == 8 - len(outcome.failures)
+
+
 @needs_gpu
 @pytest.mark.parametrize("loss", ["conditional_ce", "joint_ce", "joint_intersection"])
 @pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 0.02), (True, 0.1)])

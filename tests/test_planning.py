@@ -102,6 +102,14 @@ def test_editing_what_a_target_reaches_changes_its_identity(tmp_path, monkeypatc
     assert identity(f"# tidied\n{original}\n\ndef other(): pass") == before
     assert identity(original.replace("3", "4")) != before
     assert identity(original, "def block(): return 2") != before
+    for aside in (
+        "TABLE.update(size=3)",
+        "@register\nclass Net: size = 3",
+        "from m3 import x as block",
+    ):
+        assert identity(f"{original}\n{aside}") != identity(
+            f"{original}\n{aside.replace('3', '4')}"
+        )
     assert user_code.source_roots("own.make") == {tmp_path / "own", tmp_path / "own_blocks.py"}
     assert user_code.source_digest("torch.nn.Linear") is None
 

@@ -276,7 +276,7 @@ def test_the_latex_compiles(hostile):
 PROBE = """<script>
 const column = at => [...runs.tBodies[0].rows].map(row => row.cells[at].textContent);
 const sorted = at => (document.querySelectorAll("#runs th button")[at].click(), column(at));
-addEventListener("load", () => { document.body.innerText = "FOUND" + encodeURI(JSON.stringify({
+addEventListener("load", () => { document.title = "FOUND" + encodeURIComponent(JSON.stringify({
   alphas: sorted(2), up: sorted(7), down: sorted(7), name: column(0)[0],
   injected: document.getElementById("x"), images: [...document.images].map(i => i.naturalWidth > 0),
   fetched: performance.getEntriesByType("resource").length,
@@ -307,3 +307,28 @@ def test_the_page_in_a_browser(hostile, tmp_path):
         "images": [True] * 8,
         "fetched": 0,
     }
+
+
+def test_a_new_ood_set_replaces_the_old_view_only_once_all_runs_have_it(tmp_path):
+    both = [({"seed": 0}, 0.2), ({"seed": 1}, 0.4)]
+    store(tmp_path, both)
+    store(tmp_path, both[1:], ood=["far"])
+    assert sorted(len(panel.runs) for panel in study(tmp_path).panels) == [1, 2]
+    with pytest.raises(UserError, match="several times"):
+        study(tmp_path, pool=["ood"])
+    store(tmp_path, both[:1], ood=["far"])
+    assert mpt_sweep.load_runs(tmp_path)["ood"].tolist() == ["far", "far"]
+
+
+def test_a_diverged_run_has_no_zero_for_what_was_not_asked(tmp_path):
+    store(tmp_path, [({"alpha": 1}, None), ({"alpha": 4}, 0.9)], ood=[])
+    assert tables.unbeaten(study(tmp_path)).data.empty
+
+
+def test_losses_are_set_against_the_baselines(tmp_path):
+    results = [({"loss": "logit_norm", "alpha": 1}, 0.5), ({"alpha": 2}, 0.6), ({"alpha": 4}, 0.8)]
+    store(tmp_path, results)
+    found = verdicts(study(tmp_path)).data.set_index("conclusion")
+    assert found.loc["joint_ce at α > 1 beats logit_norm", "effect"].tolist() == pytest.approx(
+        [0.2] * 2
+    )

@@ -203,6 +203,13 @@ def test_a_task_without_progress_stops_requeueing(project, cluster):
     assert "no progress" in project.status()["runs"][0]["cause"]
 
 
+def test_long_runs_do_not_sit_on_a_gpu_that_torch_cannot_see(project, cluster):
+    output = project.run(
+        "epochs=100000", "batch_size=1", *SLURM, "hydra.launcher.wait=true", status=1
+    )
+    assert "PyTorch finds none" in output
+
+
 def test_queued_runs_are_frozen(project, cluster, undisturbed):
     project.add_troubles()
     for part in ("mpt_sweep", "conf"):

@@ -76,6 +76,26 @@ def test_failures_are_named_and_retried_and_the_rest_finish(project):
     assert not project.files("failure.json")
 
 
+def test_mending_a_loss_clears_its_failures_and_a_stray_thread_blocks_nothing(project):
+    broken = (
+        "from threading import Timer\ndef loss(logits, labels): Timer(999, print).start(); 1 / 0"
+    )
+    command = (
+        "-m",
+        "seed=0,1",
+        "alpha=2,4",
+        "workers=1",
+        "loss=custom",
+        "loss._target_=own.loss",
+        *TINY,
+    )
+    project.write("own.py", broken)
+    assert "2 runs: 2 failed" in project.run(*command, status=1)
+    project.write("own.py", "from torch.nn.functional import cross_entropy as loss")
+    project.run(*command)
+    assert [run["state"] for run in project.status()["runs"]] == ["finished"] * 2
+
+
 def test_divergence_is_a_result_and_chance_is_flagged(project):
     output = project.run("-m", "lr=1e4,1e-12", *TINY)
     assert "1 diverged, 1 finished" in output
@@ -148,6 +168,9 @@ def test_the_paper_grid_is_listed_without_data(project):
         ("hydra/launcher=slurm", "no SLURM here"),
         ("site=site.yaml", "add hydra/launcher=slurm"),
         ("model=custom model._target_=absent.Net", "no module named absent"),
+        ("loss=[joint_ce,conditional_ce]", "leave out the brackets"),
+        ("loss=joint_ce,logit_norm loss.temperature=1", "not an option of every chosen loss"),
+        ("+experiment=mini", "without +"),
         ("reprot", "Did you mean report?"),
         ("status .", "holds no runs"),
     ],

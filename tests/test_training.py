@@ -9,13 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from mpt_sweep import losses
+from mpt_sweep.science import targets
 from mpt_sweep.science.accelerate import WARM_UP_STEPS, Replayed
 from mpt_sweep.science.batches import Batches
 from mpt_sweep.science.batchnorm import batch_norms, statistics_from_first
 from mpt_sweep.science.models import build_model
+from mpt_sweep.science.objective import Objective
 from mpt_sweep.science.trainer import Speed, Trainer
 from mpt_sweep.specs import cost
-from mpt_sweep.specs.components import parse_component
+from mpt_sweep.specs.components import Component, parse_component
 from samples import digits, finish, image_set, job, on_device, training
 
 
@@ -36,14 +38,14 @@ def batch_at(batches, step, priors=0):
 
 
 def test_the_papers_network():
-    model = build_model(parse_component("model", {"name": "crelu"}), 10, 0)
+    model = build_model(parse_component("model", {"name": "crelu"}), 10, 0, (32, 32))
     assert sum(weight.numel() for weight in model.parameters()) == 751_242
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(model(images), plain_forward(list(model.parameters()), images))
 
 
 def test_he_initialisation():
-    model = build_model(parse_component("model", {"name": "crelu", "init": "he"}), 10, 0)
+    model = build_model(parse_component("model", {"name": "crelu", "init": "he"}), 10, 0, (32, 32))
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
     expected = [27**-0.5] + [(2 / 1152) ** 0.5] * 10 + [0.1 * (2 / 1152) ** 0.5]
     assert [layer.weight.std().item() for layer in layers] == pytest.approx(expected, rel=0.05)
@@ -55,7 +57,7 @@ def test_he_initialisation():
 )
 def test_the_cost_model_counts_what_torch_counts(name, side):
     run = job(model={"name": name}, train=image_set(side=side)).run
-    model = build_model(run.settings.model, 10, 0).eval()
+    model = build_model(run.settings.model, 10, 0, (side, side)).eval()
     with FlopCounterMode(display=False) as counter:
         assert model(torch.zeros(1, 3, side, side)).shape == (1, 10)
     assert cost.forward_flops(run) == pytest.approx(counter.get_total_flops(), rel=0.01)
@@ -215,3 +217,43 @@ def test_prior_images_leave_a_resnets_running_statistics_alone(name):
         return [(norm.running_mean, norm.running_var) for norm in batch_norms(trainer.model)]
 
     torch.testing.assert_close(after_one_step(1), after_one_step(0), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("ratio", [0, 1])
+def test_batch_norm_survives_a_last_batch_of_one(ratio):
+    settings = training(model={"name": "resnet18"}, batch_size=4, prior_ratio=ratio, epochs=1)
+    trainer = finish(Trainer(settings, on_device(digits(slice(5))), Speed()))
+    assert (trainer.step, trainer.diverged_at_step) == (2, None)
+    assert all(module.training for module in trainer.model.modules())
+
+
+class Scaled(nn.Module):
+    def __init__(self, alpha=1.0):
+        super().__init__()
+        self.alpha = alpha
+
+    def forward(self, logits, labels):
+        return self.alpha * logits.sum()
+
+
+def loosely(logits, labels, **others):
+    return others["alpha"] * logits.sum()
+
+
+@pytest.mark.parametrize("name", ["Scaled", "loosely"])
+def test_a_users_loss_gets_alpha(name):
+    loss = Component(name=name, target=f"{__name__}.{name}")
+    assert targets.loss_takes_alpha(targets.resolve(loss.target))
+    objective = Objective(training().model_copy(update={"loss": loss}))
+    assert objective(torch.ones(1, 2), torch.zeros(1)) == 8
+    assert not targets.loss_takes_alpha(nn.CrossEntropyLoss)
+
+
+@pytest.mark.parametrize("target", ["torchvision.models.resnet18", f"{__name__}.lazy"])
+def test_users_models_as_they_are_usually_written(target):
+    model = build_model(Component(name="own", target=target), 7, 0, (8, 8))
+    assert list(model.parameters())[-2].shape[0] == 7
+
+
+def lazy(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(num_classes))

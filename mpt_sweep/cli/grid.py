@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, QuotedString
+from hydra.core.override_parser.types import Override, QuotedString, ValueType
 from omegaconf import DictConfig, OmegaConf
 
 from mpt_sweep.errors import UserError
@@ -22,6 +22,15 @@ def expand(master: DictConfig, loader: ConfigLoader, lines: list[str]) -> Iterat
     for override in OverridesParser.create(config_loader=loader).parse_overrides(lines):
         latest[override.key_or_group, override.package] = override
     overrides = list(latest.values())
+    for override in overrides:
+        key = override.key_or_group
+        # Hydra would merge the options' files into one config, and the last would win.
+        if (
+            override.value_type is ValueType.ELEMENT
+            and isinstance(override.value(), list)
+            and loader.get_group_options(key)
+        ):
+            raise UserError(f"{override.input_line}: to sweep {key}, leave out the brackets")
     choices = [_choices(override) for override in overrides]
     if (count := math.prod(map(len, choices))) > MAX_RUNS:
         raise UserError(f"the grid has at least {count:,} runs, and the limit is {MAX_RUNS:,}")

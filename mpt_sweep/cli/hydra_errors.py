@@ -19,7 +19,8 @@ def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return UserError(
-            f"there is no {group} named {name}; choose from {', '.join(error.options)}"
+            f"there is no {group} named {name} (a file {name}.yaml); "
+            f"choose from {', '.join(error.options)}"
         )
     if isinstance(error, OverrideParseException):
         return UserError(
@@ -30,12 +31,22 @@ def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
         return UserError(f"{error.full_key} must be given")
     if unknown := re.match(r"Could not override '([^']+)'\.$", first):
         key = unknown[1]
-        hint = suggestion(key, set(_KEYS) - {key})
-        if re.match(r"(model|loss|detector|hydra\.launcher\.\w+_parameters)\.", key):
-            hint += f" To add a new option, write +{key}=..."
+        hint = "" if key in _KEYS else suggestion(key, _KEYS)
+        if (group := key.partition(".")[0]) in ("model", "loss", "detector") and "." in key:
+            return UserError(
+                f"{key} is not an option of every chosen {group}.{hint}\nSweep such a {group} in "
+                "a command of its own, with the same out_dir. "
+                f"For your own _target_, write +{key}=..."
+            )
+        if "_parameters." in key:
+            hint = f" To add an option, write +{key}=..."
         elif key.startswith("hydra.launcher."):
             hint = " SLURM settings need hydra/launcher=slurm, and --cfg hydra lists them."
         return UserError(f"there is no setting named {key}.{hint}")
+    if again := re.match(r"Multiple values for (\S+)\.", first):
+        return UserError(
+            f"{again[1]} is chosen twice: write it without +, or under defaults as an override"
+        )
     if "Error merging override" in first and error.__context__:
         first += f": {str(error.__context__).partition(chr(10))[0]}"
     return UserError(first)

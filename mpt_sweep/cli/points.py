@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from mpt_sweep.data.prepare import dataset_name
 from mpt_sweep.errors import UserError, explain, suggestion
+from mpt_sweep.science import targets
 from mpt_sweep.specs.components import BASELINE_LOSSES, LOGIT_SCORES, Component, parse_component
 from mpt_sweep.specs.requests import DataRequest, Execution
 from mpt_sweep.specs.runs import Training
@@ -33,12 +34,10 @@ def parse_points(configs: Iterable[dict[str, Any]]) -> tuple[list[Point], Execut
     for key in Execution.model_fields:
         if any(getattr(other, key) != getattr(first, key) for other in others):
             raise UserError(f"{key} must be the same for all the runs of a sweep")
-    if names := {
-        p.settings.loss.name for p in points if p.settings.loss.is_builtin(*BASELINE_LOSSES)
-    }:
-        note(
-            f"{' and '.join(sorted(names))}: α has no effect, so these runs are listed under α = 1."
-        )
+    if names := sorted(
+        {p.settings.loss.name for p in points if parser.ignores_alpha(p.settings.loss)}
+    ):
+        note(f"{', '.join(names)}: α has no effect, so these runs are listed under α = 1.")
     return points, first
 
 
@@ -49,12 +48,20 @@ class _Parser:
         self.executions: dict[str, Execution] = {}
         self._requests: dict[str, DataRequest] = {}
         self._components: dict[str, Component] = {}
+        self._takes_alpha: dict[str, bool] = {}
 
     def _component(self, kind: str, config: dict[str, Any]) -> Component:
         key = f"{kind} {config.get(kind)!r}"
         if key not in self._components:
             self._components[key] = parse_component(kind, config.get(kind))
         return self._components[key]
+
+    def ignores_alpha(self, loss: Component) -> bool:
+        if loss.target is None:
+            return loss.name in BASELINE_LOSSES
+        if loss.target not in self._takes_alpha:
+            self._takes_alpha[loss.target] = targets.loss_takes_alpha(targets.resolve(loss.target))
+        return "alpha" in loss.options or not self._takes_alpha[loss.target]
 
     def point(self, config: dict[str, Any]) -> Point:
         if "experiment" in config:
@@ -74,7 +81,7 @@ class _Parser:
         model, loss, detector = (self._component(k, config) for k in ("model", "loss", "detector"))
         parts = {"dataset": dataset_name(data.dataset), "model": model, "loss": loss}
         settings = Training(**fields(Training) | parts)
-        if loss.is_builtin(*BASELINE_LOSSES):
+        if self.ignores_alpha(loss):
             # Copies of one run under several α would pass for independent results.
             settings = Training(**dict(settings) | {"alpha": 1})
         detectors = () if detector.is_builtin("none", *LOGIT_SCORES) else (detector,)

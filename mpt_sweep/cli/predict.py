@@ -27,6 +27,8 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
     for path in options.images:
         if not path.exists():
             raise UserError(f"{path} does not exist")
+        if (path / "record.json").exists():
+            raise UserError(f"{options.run} and {path} are both runs; give one")
         paths += files.image_files(path) if path.is_dir() else [str(path)]
 
     import torch

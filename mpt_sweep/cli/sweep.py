@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.config_loader import ConfigLoader
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
@@ -20,6 +21,7 @@ from mpt_sweep.cli.hydra_errors import explain_hydra
 from mpt_sweep.cli.jobs import make_jobs
 from mpt_sweep.cli.points import parse_points
 from mpt_sweep.errors import UserError
+from mpt_sweep.launch.allocation import this_machine
 from mpt_sweep.launch.pool import Outcome, run_jobs
 from mpt_sweep.launch.slurm.site import Site, load_site
 from mpt_sweep.runner.preflight import preflight
@@ -37,12 +39,15 @@ def through_hydra(arguments: list[str], *, prepare_only: bool = False) -> int:
 
     def task(master: DictConfig, *sweep: Any) -> None:
         if not sweep:
-            raise UserError(
-                "mpt-sweep needs its own sweeper; do not override hydra/sweeper or hydra.mode"
-            )
+            raise UserError("mpt-sweep needs its own sweeper; do not override hydra/sweeper")
         status.append(_sweep(master, *sweep, prepare_only=prepare_only))
 
     config_files.install_reader()
+    # A single run is a grid of one, so -m is implied, except where Hydra only shows something.
+    arguments = [each for each in arguments if each not in ("-m", "--multirun", "-r", "--run")]
+    flags = get_args_parser().parse_known_args(arguments)[0]
+    if not (flags.cfg or flags.info or flags.shell_completion):
+        arguments.insert(0, "--multirun")
     sys.argv = ["python -m mpt_sweep", *map(_quote_accents, arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach this function
     entry = hydra.main(str(config_files.CONF_DIR), "config", version_base="1.3")
@@ -121,7 +126,8 @@ def _run_here(jobs: Sequence[Job], pending: Sequence[Job], execution: Execution)
     )
     if pending:
         with StopFlag() as stop, Claim.take(activity) or nullcontext():
-            outcome = run_jobs(jobs, {job.name for job in pending}, execution, stop)
+            machine = this_machine(execution.device)
+            outcome = run_jobs(jobs, {job.name for job in pending}, execution, machine, stop)
     print(summary.results(list(map(partial(look_at, out_dir), jobs)), outcome.failures))
     if outcome.unfinished:
         note("Stopped. Repeat the command to carry on from the checkpoints.")

@@ -14,10 +14,14 @@ MAX_CLASSES = 100_000
 
 def read_npz(path: Path, shape: Shape | None, *, labelled: bool) -> Images:
     arrays = _load(path, ("images", "labels") if labelled else ("images",))
-    pixels = as_rgb(path, _bytes(path, _channels_last(path, arrays["images"])), shape)
+    pixels = to_rgb(path, arrays["images"], shape)
     if not labelled:
         return Images.unlabelled(pixels)
     return Images(pixels, *_labels(path, arrays["labels"], arrays.get("classes"), len(pixels)))
+
+
+def to_rgb(source: object, images: np.ndarray, shape: Shape | None) -> np.ndarray:
+    return as_rgb(source, _bytes(source, _channels_last(source, images)), shape)
 
 
 def _load(path: Path, required: tuple[str, ...]) -> dict[str, np.ndarray]:
@@ -35,8 +39,8 @@ def _load(path: Path, required: tuple[str, ...]) -> dict[str, np.ndarray]:
         raise UserError(f"{path} cannot be read as an .npz of plain arrays: {error}") from None
 
 
-def _channels_last(path: Path, images: np.ndarray) -> np.ndarray:
-    described = f"{path}: images has shape {images.shape}"
+def _channels_last(source: object, images: np.ndarray) -> np.ndarray:
+    described = f"{source}: images has shape {images.shape}"
     if images.size == 0:
         raise UserError(f"{described}, which is empty")
     if images.ndim == 3 and images.shape[2] > 3:
@@ -50,10 +54,10 @@ def _channels_last(path: Path, images: np.ndarray) -> np.ndarray:
     return images[..., 0] if images.shape[3] == 1 else images
 
 
-def _bytes(path: Path, images: np.ndarray) -> np.ndarray:
+def _bytes(source: object, images: np.ndarray) -> np.ndarray:
     """Accept only values that are plainly bytes, or bytes divided by 255."""
     if images.dtype.kind not in "uif":
-        raise UserError(f"{path}: images holds {images.dtype}; save it as uint8 from 0 to 255")
+        raise UserError(f"{source}: images holds {images.dtype}; save it as uint8 from 0 to 255")
     low, high = images.min(), images.max()
     if images.dtype == np.uint8 and high != 1:
         return images
@@ -68,7 +72,7 @@ def _bytes(path: Path, images: np.ndarray) -> np.ndarray:
         else:
             return converted
     raise UserError(
-        f"{path}: images holds {images.dtype} from {low:g} to {high:g}, so its scale is "
+        f"{source}: images holds {images.dtype} from {low:g} to {high:g}, so its scale is "
         "ambiguous; save it as uint8 from 0 to 255"
     )
 
@@ -79,9 +83,9 @@ def _labels(
     if labels.shape not in ((count,), (count, 1)):
         raise UserError(f"{path}: {count} images, but labels has shape {labels.shape}")
     labels = labels.reshape(count)
-    if labels.dtype.kind == "U":
+    if labels.dtype.kind in "SU":
         found, numbers = np.unique(labels, return_inverse=True)
-        return numbers.astype(np.int64), tuple(found.tolist())
+        return numbers.astype(np.int64), _names(path, found)
     if labels.dtype.kind not in "buif" or (labels != labels // 1).any():
         raise UserError(f"{path}: labels must be whole numbers or class names")
     limit = MAX_CLASSES if classes is None else classes.size
@@ -90,5 +94,12 @@ def _labels(
             f"{path}: labels from {labels.min():g} to {labels.max():g} are out of range; "
             f"they must lie from 0 to {limit - 1}"
         )
-    names = range(int(labels.max()) + 1) if classes is None else classes.reshape(-1)
-    return labels.astype(np.int64), tuple(map(str, names))
+    names = np.arange(int(labels.max()) + 1) if classes is None else classes.reshape(-1)
+    return labels.astype(np.int64), _names(path, names)
+
+
+def _names(path: Path, classes: np.ndarray) -> tuple[str, ...]:
+    if len(np.unique(classes)) < len(classes):
+        raise UserError(f"{path}: classes has the same name twice")
+    text = np.char.decode(classes, errors="replace") if classes.dtype.kind == "S" else classes
+    return tuple(map(str, text))

@@ -64,7 +64,10 @@ def image_files(folder: Path) -> list[str]:
 def read_class_folders(folder: Path, shape: Shape) -> Images:
     loose = [e.path for e in _entries(folder) if e.is_file() and _is_image(e.name)]
     if loose:
-        raise UserError(f"{loose[0]} has no class: put each image in a folder named for its class")
+        raise UserError(
+            f"{loose[0]} has no class: put each image in a folder named for its class. "
+            "If only the test split lacks classes, point dataset.path at the training split"
+        )
     classes = subfolders(folder)
     if not classes:
         raise UserError(f"{folder} holds no class folders")

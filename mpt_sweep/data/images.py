@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.runs import OodFit
+from mpt_sweep.terminal import listed
 
 MAX_BYTES = 16 * 2**30
 
@@ -95,6 +96,6 @@ def match_classes(source: object, test: Images, names: tuple[str, ...]) -> Image
         stranger = test.class_names[test.labels[renumbered.argmin()]]
         raise UserError(
             f"{source}: label {stranger} is out of range, not being one of the "
-            f"{len(names)} classes of the training split"
+            f"training split's classes ({listed(names)})"
         )
     return Images(test.pixels, renumbered, names)

@@ -41,12 +41,16 @@ class Preparer:
     def train_and_test(self, request: DataRequest) -> list[ImageSet]:
         dataset, name = request.dataset, dataset_name(request.dataset)
         if dataset.path:
+            if self.cache.folder.is_relative_to(dataset.path):
+                raise UserError(f"out_dir lies inside {dataset.path} and would be read as a class")
             parts = sources.at_path(dataset.path, labelled=True)
         else:
             parts = sources.by_name(name, request.data_dir, self._downloads, labelled=True)
         shape = Shape(dataset.size, dataset.size) if dataset.size else None
         recipe = (_stamps(parts), shape, dataset.holdout, dataset.split_seed)
         sets = self.cache.get(name, recipe, lambda: _read_splits(dataset, parts, shape))
+        if dataset.path:
+            self.notes.append(f"{name} has {sets[0].classes} classes.")
         if "test" not in parts:
             self.notes.append(
                 f"{name} has no test split, so {dataset.holdout:.0%} of each class is held out "
@@ -113,7 +117,9 @@ def _read_splits(
 
 def _check_classes(origin: str, train: Images) -> None:
     if len(train.class_names) < 2:
-        raise UserError(f"{origin} has only one class")
+        raise UserError(
+            f"{origin} has only one class, {train.class_names[0]}; is that the folder you meant?"
+        )
     counts = np.bincount(train.labels, minlength=len(train.class_names))
     if not counts.all():
         raise UserError(

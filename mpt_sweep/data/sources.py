@@ -1,6 +1,7 @@
 """Works out where a requested set lies and how to read it, without reading it yet."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from mpt_sweep.specs.catalogue import KNOWN_SETS
 from mpt_sweep.specs.requests import absolute
 
 DEFAULT_FOLDER_SHAPE = Shape(32, 32)
+_TRAIN_NAMES = ("train", "training")
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 
 
@@ -48,7 +50,10 @@ def _folder(path: Path, labelled: bool) -> Part:
 
 
 def name_of(path: Path) -> str:
-    return path.name.removesuffix(".npz").removesuffix("_train")
+    name = path.name.removesuffix(".npz").removesuffix("_train")
+    if name.lower() in _TRAIN_NAMES:
+        return path.parent.name
+    return f"{path.parent.name}_{name}" if name.lower() in _TEST_NAMES else name
 
 
 def at_path(path: Path, *, labelled: bool) -> dict[str, Part]:
@@ -57,12 +62,14 @@ def at_path(path: Path, *, labelled: bool) -> dict[str, Part]:
         raise MissingData(f"{path} does not exist")
     if path.is_file():
         parts = {"train": _npz(path, labelled)}
-        test = path.with_name(f"{name_of(path)}_test.npz")
-        if labelled and path.name.endswith("_train.npz") and test.exists():
+        test = path.with_name(re.sub(r"(^|_)train\.npz$", r"\1test.npz", path.name))
+        if labelled and test != path and test.exists():
             parts["test"] = _npz(test, labelled)
         return parts
     children = {name.lower(): child for name, child in files.subfolders(path).items()}
-    train = children.get("train", children.get("training"))
+    train = next((children[name] for name in _TRAIN_NAMES if name in children), None)
+    if labelled and train is None:
+        _refuse_disguised_splits(path, children)
     if not labelled or train is None:
         return {"train": _folder(path, labelled)}
     tests = [children[name] for name in _TEST_NAMES if name in children]
@@ -74,6 +81,18 @@ def at_path(path: Path, *, labelled: bool) -> dict[str, Part]:
         )
     splits = zip(("train", "test"), (train, *tests), strict=False)
     return {split: _folder(folder, labelled) for split, folder in splits}
+
+
+def _refuse_disguised_splits(path: Path, children: dict[str, Path]) -> None:
+    """Folders such as seg_train/ and seg_test/ would otherwise be learnt as two classes."""
+    for name, folder in children.items():
+        inside = files.subfolders(folder).keys() if "train" in name else set[str]()
+        others = (other for other in children.values() if other != folder)
+        if inside and any(inside & files.subfolders(other).keys() for other in others):
+            raise UserError(
+                f"the folders in {path} look like splits and not classes; name them train and "
+                f"test, or give dataset.path={folder}"
+            )
 
 
 def by_name(

@@ -2,14 +2,14 @@
 
 import signal
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
 from mpt_sweep.launch import processes
-from mpt_sweep.launch.allocation import Allocation, allocate, this_machine
+from mpt_sweep.launch.allocation import Allocation, Machine, allocate
 from mpt_sweep.launch.progress import Meter
 from mpt_sweep.runner.messages import Ended, Pack, Progress
 from mpt_sweep.runner.signals import StopFlag
@@ -23,6 +23,9 @@ _TICK_SECONDS = 0.2
 _SECONDS_BETWEEN_LOOKS = 1.0
 # A worker that is compiling cannot stop sooner, and has nothing to save.
 _SECONDS_TO_STOP = 25
+_SECONDS_TO_EXIT = 3
+# Failures in a row, after which a device gets no more runs while another is sound.
+_STRIKES = 3
 
 
 @dataclass
@@ -35,7 +38,7 @@ class Outcome:
 class _Worker:
     def __init__(self, execution: Execution, device: str) -> None:
         self.process, self.connection = processes.start_worker(execution, device)
-        self.pack = Pack(())
+        self.device, self.pack = device, Pack(())
         self.running: dict[str, Job] = {}
         # It will exit, so it gets no more work.
         self.spent = False
@@ -45,11 +48,12 @@ def run_jobs(
     jobs: Sequence[Job],
     pending: Collection[str],
     execution: Execution,
+    machine: Machine,
     stop: StopFlag,
     *,
     show_tracebacks: bool = False,
 ) -> Outcome:
-    allocation = allocate(jobs, pending, execution, this_machine(execution.device))
+    allocation = allocate(jobs, pending, execution, machine)
     with Meter([job for job in jobs if job.name in pending]) as meter:
         return Pool(allocation, execution, meter, show_tracebacks).run(stop)
 
@@ -64,6 +68,7 @@ class Pool:
         # Runs that another process has; each is queued again when its owner is gone.
         self._elsewhere: list[Pack] = []
         self._looked = 0.0
+        self._strikes: Counter[str] = Counter()
         self._workers: dict[int, _Worker] = {}
         self._outcome = Outcome(unfinished=sum(len(pack.jobs) for pack in allocation.packs))
 
@@ -97,7 +102,7 @@ class Pool:
         for worker in self._workers.values():
             worker.connection.close()
         for worker in self._workers.values():
-            worker.process.join(0 if worker.running else 5)
+            worker.process.join(0 if worker.running else _SECONDS_TO_EXIT)
 
     def _folder(self, name: str) -> RunFolder:
         return RunFolder.of(self._execution.out_dir, name)
@@ -110,11 +115,20 @@ class Pool:
                 owned = owner_of(self._folder(pack.jobs[0].name).path)
                 (self._elsewhere if owned else self._queue).append(pack)
 
+    def _is_resting(self, slot: int) -> bool:
+        """A broken or full GPU fails so quickly that it would otherwise take every run."""
+        devices = self._allocation.devices
+        return self._strikes[devices[slot]] >= _STRIKES and any(
+            self._strikes[device] < _STRIKES for device in devices
+        )
+
     def _dispatch(self) -> None:
         for slot, device in enumerate(self._allocation.devices):
             in_use = sum(worker.pack.threads for worker in self._busy())
             if not self._queue or in_use + self._queue[0].threads > self._allocation.cores:
                 return
+            if self._is_resting(slot):
+                continue
             if slot not in self._workers:
                 self._workers[slot] = _Worker(self._execution, device)
             worker = self._workers[slot]
@@ -138,12 +152,16 @@ class Pool:
             if isinstance(message, Progress):
                 for name, fraction in message.fractions.items():
                     self._meter.advance(name, fraction)
-            elif message:
+                continue
+            if message:
                 self._settle(worker, message)
-            else:
+            if not message or (worker.spent and not worker.running):
                 self._bury(self._workers.pop(slot), stopping)
 
     def _bury(self, worker: _Worker, stopping: bool) -> None:
+        # A thread that the user's code started could keep it alive for good.
+        worker.process.join(_SECONDS_TO_EXIT)
+        worker.process.kill()
         worker.process.join()
         worker.connection.close()
         code = worker.process.exitcode or 0
@@ -158,6 +176,10 @@ class Pool:
         alone = Pack((worker.running.pop(ended.name),), worker.pack.threads)
         self._outcome.advanced |= ended.advanced
         worker.spent |= ended.ends_worker
+        if ended.how == "failed":
+            self._strikes[worker.device] += 1
+        elif ended.advanced:
+            self._strikes[worker.device] = 0
         if ended.how == "busy":
             note(f"{ended.name} is being run by another process; waiting for it.")
             self._elsewhere.append(alone)

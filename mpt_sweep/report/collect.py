@@ -29,6 +29,7 @@ class Collection:
     scores: list[str]
     unreadable: list[str]
     duplicates: int
+    conflicts: list[str]
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
@@ -43,15 +44,24 @@ def collect(folders: Sequence[Path]) -> Collection:
     if not folders:
         raise UserError("give at least one out_dir")
     found: dict[tuple[str, str], tuple[Entry, Evaluation]] = {}
-    unreadable, duplicates = [], 0
+    unreadable, conflicts, duplicates = [], [], 0
     for folder in dict.fromkeys(map(absolute, folders)):
         surveyed = survey(folder)
         unreadable += surveyed.unreadable
         for entry in surveyed.entries:
             for evaluation in entry.job.evaluations:
                 key = (entry.job.name, evaluation.protocol)
-                duplicates += key in found
-                if key not in found or _completeness(entry) > _completeness(found[key][0]):
+                first = found.setdefault(key, (entry, evaluation))[0]
+                if first is entry:
+                    continue
+                duplicates += 1
+                if first.record and entry.record and first.status != entry.status:
+                    # Preferring the copy with more figures would hide divergences.
+                    conflicts.append(
+                        f"{entry.job.name} is {first.status} in the first folder that has it, "
+                        f"as counted, but {entry.status} in {folder}."
+                    )
+                elif _completeness(entry) > _completeness(first):
                     found[key] = (entry, evaluation)
     sources = sorted(found.values(), key=lambda source: _order(source[0]))
     labels = _score_labels([evaluation for _, evaluation in sources])
@@ -66,17 +76,18 @@ def collect(folders: Sequence[Path]) -> Collection:
         outcomes.append(_outcome(entry, evaluation, labels))
     how = pd.DataFrame(settings)
     runs = pd.concat([how, pd.DataFrame(outcomes)], axis=1)
-    first = [*AXES, "status", *HEADLINE, "train_seconds"]
+    leading = [*AXES, "status", *HEADLINE, "train_seconds"]
     runs = runs.reindex(columns=runs.columns.union(["trained_in", "hardware"], sort=False))
-    rest = sorted((c for c in runs.columns if c not in first), key=lambda column: "@" in column)
+    rest = sorted((c for c in runs.columns if c not in leading), key=lambda column: "@" in column)
     scores = list(dict.fromkeys([*LOGIT_SCORES, *labels.values()]))
     return Collection(
-        runs.reindex(columns=first + rest),
+        runs.reindex(columns=leading + rest),
         sources,
         list(how.columns),
         scores,
         unreadable,
         duplicates,
+        conflicts,
     )
 
 
@@ -142,6 +153,7 @@ def _outcome(entry: Entry, evaluation: Evaluation, labels: dict[str, str]) -> di
             "diverged_at_step": record.diverged_at_step,
             "train_seconds": record.train_seconds,
             "evaluation_seconds": record.evaluation_seconds,
+            "runs_on_device": record.environments[-1].runs_on_device,
             "trained_in": "+".join(sorted({each.precision for each in record.environments})),
             "hardware": "+".join(sorted({each.hardware for each in record.environments})),
         }

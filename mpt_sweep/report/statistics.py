@@ -13,6 +13,9 @@ def values(runs: pd.DataFrame, metric: str, *, with_diverged: bool = True) -> pd
     diverged = runs["status"] == "diverged"
     if metric == "survived":
         return (~diverged)[diverged | (runs["status"] == "finished")].astype(float)
+    for prefix, setting in (("auroc_", "ood"), ("noise_", "noise_levels")):
+        if metric.startswith(prefix):
+            diverged &= runs[setting] != ""  # no 0 for what was never to be measured
     measured = runs[metric].astype(float) if metric in runs else pd.Series(np.nan, runs.index)
     return (measured.mask(diverged, 0.0) if with_diverged else measured).dropna()
 

@@ -9,11 +9,12 @@ from functools import cached_property
 import pandas as pd
 
 from mpt_sweep.errors import UserError, suggestion
+from mpt_sweep.report import method
 from mpt_sweep.report.collect import Collection
 from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, Evaluation, ImageSet, as_text
 from mpt_sweep.store.survey import Entry
-from mpt_sweep.terminal import plural
+from mpt_sweep.terminal import listed, plural
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 # Settings that follow from another: pooled along with it, and named only if they add something.
@@ -46,6 +47,10 @@ class Panel:
     def image_sets(self) -> list[ImageSet]:
         sets = ((entry.job.run.train, each.test, *each.ood) for entry, each in self.sources)
         return list(dict.fromkeys(images for group in sets for images in group))
+
+    @cached_property
+    def differences(self) -> list[str]:
+        return method.differences(self)
 
     def subsets(self, *, ood: bool) -> list[str]:
         partial = (images for images in self.image_sets if images.subset_of)
@@ -103,27 +108,31 @@ class Study:
         lines = self.caveats(ood=ood)
         if any(panel.dataset == "digits" for panel in self.panels):
             lines.append(DEMO_NOTICE)
+        if any(p.dataset in method.PAPER_DATASETS and p.differences for p in self.panels):
+            lines.append(
+                "Not the paper's full experiment; the table beside_paper says what differs."
+            )
         if stuck := int(self.runs["at_chance"].sum()):
             lines.append(f"{plural(stuck, 'run')} ended at chance accuracy, counted as measured.")
         if any(panel.runs["trained_in"].nunique() > 1 for panel in self.panels):
             lines.append("precision=auto gave some runs bf16 and others fp32; see trained_in.")
         if self.collection.duplicates:
             lines.append(f"{plural(self.collection.duplicates, 'duplicate run')} counted once.")
-        return lines
+        return lines + self.collection.conflicts
 
 
 def make_study(collection: Collection, selection: Selection) -> Study:
     runs = collection.runs
     settings = [*collection.settings, "trained_in", "hardware"]
     for key in (*selection.group_by, *selection.pool):
+        if key in ("detector", "detectors"):
+            raise UserError("detectors are never pooled: each has its own column in Table 3")
         if key not in settings:
             raise UserError(f"no run has a setting named {key}.{suggestion(key, settings)}")
     if fixed := {"dataset", "loss"} & set(selection.pool):
         raise UserError(f"the tables are laid out by {fixed.pop()}, so it cannot be pooled")
     for condition in selection.where:
-        runs = runs[_matches(runs, condition)]
-        if runs.empty:
-            raise UserError(f"no run is left after --where {condition}")
+        runs = _filtered(runs, condition)
 
     def pooled(key: str) -> bool:
         return any(
@@ -144,6 +153,11 @@ def make_study(collection: Collection, selection: Selection) -> Study:
     for dataset, group in labelled.groupby("dataset"):
         variants = _labels(group, [key for key in apart if key not in of_loss])
         for variant, members in group.groupby(variants, sort=False):
+            if members["run"].duplicated().any():
+                raise UserError(
+                    "--pool would count one run several times, once for each way in which it was "
+                    "evaluated; choose one with --where"
+                )
             sources = [collection.sources[at] for at in members.index]
             asked = {*LOGIT_SCORES}.union(*members["detectors"])
             scores = [score for score in collection.scores if score in asked]
@@ -167,24 +181,32 @@ def _labels(runs: pd.DataFrame, keys: list[str]) -> pd.Series:
     return labels.str.removeprefix(", ")
 
 
-def _matches(runs: pd.DataFrame, condition: str) -> pd.Series:
+def _filtered(runs: pd.DataFrame, condition: str) -> pd.DataFrame:
     parsed = re.fullmatch(r"\s*([^<>=!]+?)\s*(>=|<=|!=|==|=|>|<)\s*(.*?)\s*", condition)
     if not parsed:
         raise UserError(f"--where {condition}: write it like 'alpha>2' or dataset=cifar10,mnist")
     key, sign, text = parsed.groups()
     if key not in runs:
         raise UserError(f"--where {condition}: no column is named {key}.{suggestion(key, runs)}")
-    column, words = runs[key], [word.strip() for word in text.split(",")]
-    if pd.api.types.is_bool_dtype(column) or not pd.api.types.is_numeric_dtype(column):
-        if sign in _COMPARISONS:
-            raise UserError(f"--where {condition}: {key} is not a number")
+    try:
+        kept = runs[_matches(runs[key], sign, text)]
+    except ValueError:
+        raise UserError(f"--where {condition}: {key} and {text} are not both numbers") from None
+    if kept.empty:
+        present = listed([as_text(value) for value in runs[key].unique()])
+        raise UserError(f"no run is left after --where {condition}; {key} is {present}")
+    return kept
+
+
+def _matches(column: pd.Series, sign: str, text: str) -> pd.Series:
+    if sign in _COMPARISONS:
+        return _COMPARISONS[sign](column.map(as_text).astype(float), float(text))
+    words = [word.strip() for word in text.split(",")]
+    if column.name == "detectors":
+        equal = column.map(lambda names: not set(words).isdisjoint(names))
+    elif pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
+        equal = column.isin([float(word) for word in words])
+    else:
         words += [word.title() for word in words if word in ("true", "false")]
         equal = column.map(as_text).isin([text, *words])
-    else:
-        try:
-            if sign in _COMPARISONS:
-                return _COMPARISONS[sign](column, float(text))
-            equal = column.isin([float(word) for word in words])
-        except ValueError:
-            raise UserError(f"--where {condition}: {text} is not a number") from None
     return ~equal if sign == "!=" else equal

@@ -1,7 +1,9 @@
 """The paper's three conclusions, each tested on paired seeds."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 
 import pandas as pd
 
@@ -16,15 +18,38 @@ _STABLE = "2. α > 1 improves stability and accuracy"
 _OOD = "3. α > 1 improves AUROC"
 
 
+def _views(runs: pd.DataFrame, metric: str, label: str) -> Iterator[tuple[str, pd.Series]]:
+    yield label, statistics.values(runs, metric)
+    # Counted as 0, divergence alone can make any metric look better.
+    if (runs["status"] == "diverged").any():
+        yield f"{label}, without diverged", statistics.values(runs, metric, with_diverged=False)
+
+
+def _against_baselines(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
+    """Only for sweeps that go beyond the paper's losses."""
+    runs = panel.runs
+    loss, regularised = runs["loss"], runs["alpha"] > 1
+    if loss.isin(MPT_LOSSES).all():
+        return
+    candidates = loss[regularised].unique()
+    baselines = [
+        name
+        for name in loss[runs["alpha"] == 1].unique()
+        if name == "conditional_ce" or name not in (*MPT_LOSSES, *candidates)
+    ]
+    measures = {"test_accuracy": "test accuracy", "auroc_max_energy": "AUROC max_energy"}
+    for candidate, baseline in itertools.product(candidates, baselines):
+        sides = ((loss == candidate) & regularised, (loss == baseline) & (runs["alpha"] == 1))
+        name = "plain cross entropy" if baseline == "conditional_ce" else baseline
+        for metric, measure in list(measures.items())[: 2 if panel.scores else 1]:
+            for label, found in _views(runs, metric, measure):
+                effect = statistics.paired_effect(runs, found, *sides, ["batch_size"])
+                yield f"{candidate} at α > 1 beats {name}", label, effect
+
+
 def _effects(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
     runs = panel.runs[panel.runs["loss"].isin(MPT_LOSSES)]
-    loss, alpha = runs["loss"], runs["alpha"]
-
-    def views(metric: str, label: str) -> Iterator[tuple[str, pd.Series]]:
-        yield label, statistics.values(runs, metric)
-        # Counted as 0, divergence alone can make any metric look better.
-        if (runs["status"] == "diverged").any():
-            yield f"{label}, without diverged", statistics.values(runs, metric, with_diverged=False)
+    loss, alpha, views = runs["loss"], runs["alpha"], partial(_views, runs)
 
     def above_one(found: pd.Series) -> Effect:
         return statistics.paired_effect(runs, found, alpha > 1, alpha == 1, ["loss", "batch_size"])
@@ -43,6 +68,7 @@ def _effects(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
     for score in panel.scores[:3]:
         for label, found in views(f"auroc_{score}", f"AUROC {score}"):
             yield _OOD, label, above_one(found)
+    yield from _against_baselines(panel)
 
 
 def _interval(effect: Effect) -> str:

@@ -33,6 +33,7 @@ class _Stopped(Exception):
 class _History(BaseModel):
     seconds: float = 0
     setup_seconds: float = 0
+    epoch_ends: list[float] = []
     environments: list[Environment] = []
 
 
@@ -106,6 +107,8 @@ class Attempt:
 
         while True:
             trainer.advance()
+            if trainer.epochs_done > len(history.epoch_ends):
+                history.epoch_ends.append(round(time.monotonic() - started, 3))
             if trainer.done:
                 break
             self._pause(self._training_share * trainer.step / trainer.steps, checkpoint)
@@ -117,6 +120,7 @@ class Attempt:
             curves=trainer.curves(),
             train_seconds=time.monotonic() - started,
             setup_seconds=history.setup_seconds,
+            epoch_ends=history.epoch_ends,
             peak_memory_bytes=hardware.peak_memory(self._bench.device),
             environments=history.environments,
             class_names=list(data.class_names),
@@ -141,7 +145,9 @@ class Attempt:
 
     def _stored_model(self) -> nn.Module:
         run = self.job.run
-        model = build_model(run.settings.model, run.train.classes, run.settings.seed)
+        model = build_model(
+            run.settings.model, run.train.classes, run.settings.seed, run.train.size
+        )
         model.load_state_dict(read_tensors(self._folder.weights)[0])
         return model.to(self._bench.device)
 

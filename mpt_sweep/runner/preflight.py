@@ -42,10 +42,14 @@ def _try_out(job: Job, detectors: list[Component]) -> None:
     settings, train = job.run.settings, job.run.train
     sample = torch.zeros(2, 3, train.height, train.width)
     with _blaming(f"model {settings.model.name} fails on {train.height}×{train.width} images"):
-        model = build_model(settings.model, train.classes, settings.seed).eval()
+        model = build_model(settings.model, train.classes, settings.seed, train.size).eval()
         with torch.no_grad():
-            shape = tuple(model(sample).shape)
-    if shape != (2, train.classes):
+            logits = model(sample)
+    if not isinstance(logits, torch.Tensor):
+        raise UserError(
+            f"model {settings.model.name} must return only logits, not a {type(logits).__name__}"
+        )
+    if (shape := tuple(logits.shape)) != (2, train.classes):
         raise UserError(
             f"model {settings.model.name} gives logits of shape {shape} for 2 images of "
             f"{train.classes} classes; let it take num_classes and return batch × classes"

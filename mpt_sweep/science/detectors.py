@@ -42,7 +42,9 @@ class Detector:
         self._inner = kind(**{name: given[name] for name in wanted & given.keys()} | options)
         if not isinstance(self._inner, api.Detector):
             raise UserError(f"{spec.target} is not a pytorch_ood.api.Detector")
-        self._inner.to(sample.device)
+        for part in (self._inner, *vars(self._inner).values()):
+            if isinstance(part, api.Detector):  # .to() misses a detector inside another
+                part.to(sample.device)
         self._gathered: list[tuple[Tensor, Tensor]] = []
         self._gathered_values = 0
 

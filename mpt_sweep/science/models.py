@@ -1,7 +1,7 @@
 """The built-in networks, and the user's. All map N×3×H×W images in [-1, 1] to logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -102,7 +102,11 @@ _BUILTIN: dict[str, Callable[..., Classifier]] = {
 
 
 def build_model(
-    model: Component, classes: int, seed: int, factory: Callable[..., Any] | None = None
+    model: Component,
+    classes: int,
+    seed: int,
+    size: Sequence[int],
+    factory: Callable[..., Any] | None = None,
 ) -> nn.Module:
     """Initialised on the CPU, so that a seed gives the same start on every device."""
     with torch.random.fork_rng(devices=[]):
@@ -111,11 +115,14 @@ def build_model(
             network = _BUILTIN[model.name](classes, **model.options)
             return network.to(memory_format=torch.channels_last)
         factory = factory or targets.resolve(model.target)
-        given = {"num_classes": classes} if "num_classes" in targets.parameters(factory) else {}
+        given = {"num_classes": classes} if targets.accepts(factory, "num_classes") else {}
         network = factory(**given | model.options)
-    if not isinstance(network, nn.Module):
-        raise UserError(f"{model.target} gave a {type(network).__name__}, not an nn.Module")
-    return network
+        if not isinstance(network, nn.Module):
+            raise UserError(f"{model.target} gave a {type(network).__name__}, not an nn.Module")
+        if any(map(nn.parameter.is_lazy, network.parameters())):
+            with torch.no_grad():
+                network.eval()(torch.zeros(2, 3, *size))
+        return network
 
 
 def layout(model: Component) -> torch.memory_format:

@@ -17,13 +17,16 @@ class Objective:
     def __init__(self, settings: Training) -> None:
         loss, options = settings.loss, settings.loss.options
         function: Any = targets.resolve(loss.target) if loss.target else getattr(losses, loss.name)
+        with_alpha = {"alpha": settings.alpha} | options
         if inspect.isclass(function):
-            function, options = function(**options), {}
+            given = with_alpha if "alpha" in targets.parameters(function) else options
+            function, options = function(**given), {}
+            with_alpha = {"alpha": with_alpha["alpha"]}
         if isinstance(function, nn.Module) and any(p.requires_grad for p in function.parameters()):
             raise UserError(f"{loss.target} has trainable parameters; move them into the model")
         wanted = targets.parameters(function)
-        if "alpha" in wanted:
-            options = {"alpha": settings.alpha} | options
+        if targets.accepts(function, "alpha"):
+            options = with_alpha
         self.function: Any = function
         self._bound = partial(function, **options)
         self._prior_ratio = settings.prior_ratio if "prior_logits" in wanted else 0

@@ -11,8 +11,8 @@ from mpt_sweep.errors import UserError
 def resolve(target: str) -> Callable[..., Any]:
     try:
         found = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"_target_={target} cannot be imported: {error}") from error
+    except Exception as error:  # importing runs the user's code
+        raise UserError(f"_target_={target} cannot be imported: {error!r}") from error
     if not callable(found):
         raise UserError(f"_target_={target} is not a class or a function")
     return found
@@ -27,3 +27,16 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
 
 def parameters(function: Callable[..., Any]) -> set[str]:
     return set(signature(function).parameters)
+
+
+def accepts(function: Callable[..., Any], name: str) -> bool:
+    """By naming it, or through **kwargs."""
+    found = signature(function).parameters
+    return name in found or any(each.kind is each.VAR_KEYWORD for each in found.values())
+
+
+def loss_takes_alpha(function: Callable[..., Any]) -> bool:
+    if not inspect.isclass(function):
+        return accepts(function, "alpha")
+    call = getattr(function, "forward", function.__call__)
+    return "alpha" in parameters(function) or accepts(call, "alpha")

@@ -36,7 +36,9 @@ class Trainer:
             self._objective.function.to(device)
         self._global_seed = streams.torch_seed("global", settings.seed)
 
-        self.model = build_model(settings.model, len(data.class_names), settings.seed)
+        self.model = build_model(
+            settings.model, len(data.class_names), settings.seed, data.pixels.shape[1:3]
+        )
         self.model.to(device).train()
         self._norms = batch_norms(self.model)
         self._weights: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
@@ -65,6 +67,10 @@ class Trainer:
     @property
     def compiled(self) -> bool:
         return self._forward is not accelerate.eager
+
+    @property
+    def epochs_done(self) -> int:
+        return self.step // self._batches.per_epoch
 
     @property
     def done(self) -> bool:

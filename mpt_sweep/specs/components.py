@@ -27,6 +27,10 @@ class Component(Spec):
         """All but the name that tells this from another."""
         return self.options | ({"_target_": self.target, "code": self.code} if self.target else {})
 
+    def is_revision_of(self, other: "Component") -> bool:
+        same = (self.name, self.target, self.options) == (other.name, other.target, other.options)
+        return same and self.code != other.code
+
     def is_builtin(self, *names: str) -> bool:
         return self.target is None and self.name in names
 
@@ -80,11 +84,15 @@ _OPTIONS: dict[str, dict[str, type[Spec]]] = {
 }
 
 
+# They steer hydra.utils.instantiate, which is not used: targets get plain keyword arguments.
+_HYDRA_SWITCHES = ("_partial_", "_convert_", "_recursive_")
+
+
 def parse_component(kind: str, node: object) -> Component:
     """Validate the `model`, `loss` or `detector` node of a config, filling in defaults."""
     if not isinstance(node, dict):
         raise UserError(f"{kind}: {node} is not a group; choose it under defaults or as {kind}=...")
-    options = {key: value for key, value in node.items() if key != "_partial_"}
+    options = {key: value for key, value in node.items() if key not in _HYDRA_SWITCHES}
     name, target = options.pop("name", None), options.pop("_target_", None)
     builtin = _OPTIONS[kind]
     try:

@@ -81,6 +81,10 @@ class ImageSet(Spec):
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
 
     @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
     def subset_of(self) -> int | None:
         """The size of the official set, if this one differs from it."""
         whole = official_count(self.name, self.split)

@@ -11,6 +11,9 @@ from pathlib import Path
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.base import digest
 
+# Stands for what importing a module does, such as filling a registry through decorators.
+_ON_IMPORT = "<import>"
+
 
 @cache
 def source_digest(target: str) -> str | None:
@@ -27,7 +30,7 @@ def source_digest(target: str) -> str | None:
             f"_target_={target}: no module named {package} is in the working directory, "
             "on PYTHONPATH or installed"
         )
-    statements = {ast.unparse(node) for _, node in _reach(target)}
+    statements = set(_reach(target))
     return digest(sorted(statements)) if statements else None
 
 
@@ -64,44 +67,49 @@ def _own_modules(dotted: str) -> Iterator[tuple[str, Path]]:
         spec = PathFinder.find_spec(parts[depth], folders) if depth < len(parts) else None
 
 
-def _reach(target: str) -> Iterator[tuple[str, ast.stmt]]:
+def _reach(target: str) -> Iterator[str]:
+    """The text of every statement that `target` can depend on."""
     pending, seen = [target], set()
     while pending:
         dotted = pending.pop()
-        modules = list(_own_modules(dotted))
-        if dotted in seen or not modules or not modules[-1][1].is_file():
+        if dotted in seen:
             continue
         seen.add(dotted)
+        modules = list(_own_modules(dotted))
+        pending += [f"{module}.{_ON_IMPORT}" for module, _ in modules]
+        if not modules or not modules[-1][1].is_file():
+            continue
         module, path = modules[-1]
         wanted = dotted[len(module) + 1 :].partition(".")[0]
         for statement in _parse(path).body:
             imported = list(_imports(statement, module, path))
             if isinstance(statement, ast.Import | ast.ImportFrom):
-                pending += [name for bound, name in imported if not wanted or bound == wanted]
-                pending += [name[:-1] + wanted for bound, name in imported if bound == "*"]
-            elif not wanted or _defines(statement, wanted):
-                yield module, statement
+                for bound, name in imported:
+                    if bound == "*":
+                        pending.append(name[:-1] + wanted)
+                    elif wanted == _ON_IMPORT:
+                        pending += [f"{own}.{_ON_IMPORT}" for own, _ in _own_modules(name)]
+                    elif wanted in ("", bound):
+                        yield f"{bound} is {name}"
+                        pending.append(name)
+            elif (binds := _binds(statement)) and (not wanted or wanted in binds):
+                yield ast.unparse(statement)
                 pending += [name for _, name in imported]
                 pending += [f"{module}.{name}" for name in _names(statement)]
 
 
-def _defines(statement: ast.stmt, name: str) -> bool:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return statement.name == name
-    if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
-        return False
-    return any(
-        (isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store))
-        or (isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name)
-        or (isinstance(node, ast.alias) and (node.asname or node.name) == name)
-        # Changes in place, such as SETTINGS["depth"] = 3.
-        or (
-            isinstance(node, ast.Attribute | ast.Subscript)
-            and isinstance(node.ctx, ast.Store)
-            and name in _names(node.value)
-        )
-        for node in ast.walk(statement)
-    )
+def _binds(statement: ast.stmt) -> set[str]:
+    """The names that a statement merely defines; anything else may matter to the whole module."""
+    match statement:
+        case ast.FunctionDef(decorator_list=[]) | ast.ClassDef(decorator_list=[]):
+            return {statement.name}
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return {name}
+        case ast.Expr(value=ast.Constant()):
+            return set()
+        case ast.If(test=test) if "__main__" in ast.unparse(test):
+            return set()
+    return {_ON_IMPORT}
 
 
 def _names(tree: ast.AST) -> set[str]:

@@ -5,6 +5,7 @@ the next number, which only one contender can do. An owner keeps its file fresh,
 before every write that nobody has taken over.
 """
 
+import errno
 import os
 import socket
 import threading
@@ -71,6 +72,10 @@ def _live_owner(path: Path) -> Owner | None:
             owner = Owner.model_validate_json(file.read())
     except FileNotFoundError:
         return None
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        return Owner()  # on NFS, its owner's heartbeat replaced it just now
     except ValidationError:
         return Owner() if age < _EMPTY_STALE_SECONDS else None
     if owner.machine == _machine():

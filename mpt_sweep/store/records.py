@@ -38,6 +38,8 @@ class Record(Stored):
     train_seconds: float
     # The part of train_seconds spent building and compiling the network.
     setup_seconds: float = 0
+    # How much of train_seconds had passed when each epoch ended.
+    epoch_ends: list[float] = Field(default_factory=list)
     evaluation_seconds: float = 0
     # Of the worker so far, when training ended: on the GPU if it used one.
     peak_memory_bytes: int = 0

@@ -58,7 +58,7 @@ def survey(out_dir: Path) -> Survey:
         raise UserError(f"{out_dir} is not a folder")
     found = Survey()
     jobs = _latest_jobs(out_dir, found.unreadable)
-    found.entries = [look_at(out_dir, job) for job in jobs.values()]
+    found.entries = _without_abandoned([look_at(out_dir, job) for job in jobs.values()])
     # Run folders that were copied here, or whose plan was deleted.
     for path in sorted(out_dir.glob("runs/*")):
         if path.name in jobs:
@@ -80,7 +80,10 @@ def survey(out_dir: Path) -> Survey:
 
 
 def _latest_jobs(out_dir: Path, unreadable: list[str]) -> dict[str, Job]:
-    """The last command to name a run decides how it is evaluated; detectors add up."""
+    """Newest first. A command's evaluation stands until later ones have named all of its runs.
+
+    So trying an OOD set on one run does not take that run out of its sweep's tables.
+    """
     plans = []
     for path in sorted(out_dir.glob("plans/[!.]*.json")):
         try:
@@ -89,14 +92,36 @@ def _latest_jobs(out_dir: Path, unreadable: list[str]) -> dict[str, Job]:
         except Unreadable as error:
             unreadable.append(str(error))
     jobs: dict[str, Job] = {}
-    for plan in sorted(plans, key=lambda plan: plan.time):
-        jobs |= {job.name: _keep_detectors(jobs.get(job.name), job) for job in plan.jobs()}
+    for plan in sorted(plans, key=lambda plan: -plan.time):
+        planned = plan.jobs()
+        replaced = all(job.name in jobs for job in planned)
+        for job in planned:
+            later = jobs.get(job.name)
+            jobs[job.name] = _combine(job, later, replaced) if later else job
     return jobs
 
 
-def _keep_detectors(earlier: Job | None, job: Job) -> Job:
-    if earlier is None:
-        return job
-    detectors = {each.protocol: each.detectors for each in earlier.evaluations}
-    merged = (with_detectors(each, detectors.get(each.protocol, ())) for each in job.evaluations)
-    return Job(run=job.run, evaluations=tuple(merged))
+def _combine(earlier: Job, later: Job, replaced: bool) -> Job:
+    evaluations = {each.protocol: each for each in later.evaluations}
+    for old in earlier.evaluations:
+        if new := evaluations.get(old.protocol):
+            # Not those whose code has been edited since.
+            kept = (d for d in old.detectors if not any(map(d.is_revision_of, new.detectors)))
+            evaluations[old.protocol] = with_detectors(new, tuple(kept))
+        elif not replaced:
+            evaluations[old.protocol] = old
+    return Job(run=later.run, evaluations=tuple(evaluations.values()))
+
+
+def _without_abandoned(entries: list[Entry]) -> list[Entry]:
+    """Drops the runs of code that was edited before it gave any result. Newest come first."""
+    parts = [(entry, part) for entry in entries for part in entry.job.components[:2] if part.code]
+    fruitful = {part.key for entry, part in parts if entry.record or entry.damage}
+    distinct = list({part.key: part for _, part in parts}.values())
+    abandoned = {
+        part.key
+        for at, part in enumerate(distinct)
+        if part.key not in fruitful and any(map(part.is_revision_of, distinct[:at]))
+    }
+    dropped = {entry.job.name for entry, part in parts if part.key in abandoned}
+    return [entry for entry in entries if entry.job.name not in dropped]

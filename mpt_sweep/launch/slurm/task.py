@@ -1,20 +1,30 @@
 """One array task on a compute node: the local pool, plus a way back into the queue."""
 
 import os
+import random
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import submitit
 
+from mpt_sweep.errors import UserError
+from mpt_sweep.launch.allocation import this_machine
 from mpt_sweep.launch.pool import run_jobs
 from mpt_sweep.launch.slurm import queue
 from mpt_sweep.launch.slurm.submissions import Submission
 from mpt_sweep.runner.signals import StopFlag
+from mpt_sweep.specs import cost
+from mpt_sweep.specs.runs import Job
 from mpt_sweep.store.folders import LOG_VARIABLE
 from mpt_sweep.store.survey import look_at
 from mpt_sweep.terminal import note, plural
 
 # One barren allocation may be bad luck, such as a slow file system.
 _MOST_STALLS = 2
+_TRIES = 6
+# Longer runs would hold an idle GPU for days.
+_MOST_CPU_SECONDS = 3600
 
 
 class TaskFailed(Exception):
@@ -36,7 +46,14 @@ def run_task(folder: str, array: int, index: int) -> None:
         pending = {entry.job.name for entry in entries if not entry.done} - failed
         note(f"{plural(len(jobs), 'run')} in this task, {len(pending)} to do.")
         if pending:
-            outcome = run_jobs(jobs, pending, manifest.execution, stop, show_tracebacks=True)
+            execution, machine = manifest.execution, this_machine(manifest.execution.device)
+            if (
+                os.environ.get("SLURM_GPUS_ON_NODE")
+                and execution.device == "auto"
+                and not machine.gpus
+            ):
+                _check_small_enough_for_cpu(jobs)
+            outcome = run_jobs(jobs, pending, execution, machine, stop, show_tracebacks=True)
             failed |= outcome.failures.keys()
             if outcome.unfinished:
                 stalls = submission.logs(array) / f"{index}.stalls"
@@ -46,14 +63,30 @@ def run_task(folder: str, array: int, index: int) -> None:
         raise TaskFailed(f"{plural(len(failed), 'run')} failed: {', '.join(sorted(failed))}")
 
 
+def _check_small_enough_for_cpu(jobs: list[Job]) -> None:
+    problem = "this task has a GPU, but PyTorch finds none (is the driver too old for it?)"
+    if max(map(cost.core_seconds, jobs)) > _MOST_CPU_SECONDS:
+        raise TaskFailed(f"{problem}; to train on the CPU all the same, give device=cpu")
+    note(f"Using the CPU: {problem}")
+
+
 def _carry_on_later(job_id: str, stalls: Path, advanced: bool) -> None:
-    if not queue.is_running(job_id):
-        note("Stopped by SLURM, which requeues the task unless it was cancelled.")
-        return
-    # Nobody is ending the job yet: this is the warning of a time limit or of a preemption.
     count = 0 if advanced else 1 + (int(stalls.read_text() or 0) if stalls.exists() else 0)
-    stalls.write_text(str(count))
-    if count >= _MOST_STALLS:
-        raise TaskFailed(f"no progress in {count} allocations in a row; raise timeout_min")
-    note("Checkpoints are saved; requeueing.")
-    queue.requeue(job_id)
+    # Tasks that began together all ask at once, and a busy controller may not answer.
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            if not queue.is_running(job_id):
+                note("Stopped by SLURM, which requeues the task unless it was cancelled.")
+                return
+            # Nobody is ending the job yet: this was the warning of a time limit or a preemption.
+            with suppress(OSError):
+                stalls.write_text(str(count))
+            if count >= _MOST_STALLS:
+                raise TaskFailed(f"no progress in {count} allocations in a row; raise timeout_min")
+            note("Checkpoints are saved; requeueing.")
+            queue.requeue(job_id)
+            return
+        except UserError:
+            if not tries_left:
+                raise
+            time.sleep(random.uniform(1, 8))
