@@ -23,7 +23,7 @@ class Cost:
         return f"{self.seconds:.1f} s, {self.peak_bytes / 1e6:,.0f} MB"
 
 
-def measure(*command: object, cwd: Path) -> Cost:
+def measure(*command: object, cwd: Path, memory: bool = True) -> Cost:
     with tempfile.TemporaryFile("w+") as log:
         started, peak, pause = time.perf_counter(), 0, 0.02
         process = psutil.Popen(
@@ -32,7 +32,7 @@ def measure(*command: object, cwd: Path) -> Cost:
         while True:
             with suppress(psutil.Error):
                 # Proportional sizes, so that pages shared by forked workers count once.
-                family = (process, *process.children(recursive=True))
+                family = (process, *process.children(recursive=True)) if memory else ()
                 peak = max(peak, sum(member.memory_full_info().pss for member in family))
             with suppress(psutil.TimeoutExpired):
                 status = process.wait(pause)

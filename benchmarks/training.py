@@ -9,10 +9,12 @@ import json
 import multiprocessing
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -86,7 +88,7 @@ def baseline(
 def sweep(folder: Path, *overrides: str) -> tuple[list[Record], float]:
     out = Path(tempfile.mkdtemp(dir=folder))
     common = ("dataset=custom", f"alpha={ALPHA}", f"out_dir={out}", f"cache_dir={folder}/cache")
-    seconds = measure(*OURS, "-m", *common, *overrides, cwd=folder).seconds
+    seconds = measure(*OURS, "-m", *common, *overrides, cwd=folder, memory=False).seconds
     records = [Record(**json.loads(path.read_text())) for path in out.glob("runs/*/record.json")]
     assert all(record.status == "finished" for record in records)
     return records, seconds
@@ -139,21 +141,28 @@ def compare(
     if not path.exists():
         count = full_size if on_gpu else 1280
         inputs.save_arrays(folder, shape, count, count // 50, side, classes)
-    timings = {}
-    for label, tuned in (("plain", False), ("tuned stock", True)):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            timings[label] = Timing(
-                *fresh.submit(baseline, str(device), shape, loss, batch, tuned).result()
-            )
     case = (f"dataset.path={path}", f"loss={loss}", f"batch_size={batch}", f"device={device}")
-    for runs in [4] if on_gpu else sorted({1, len(os.sched_getaffinity(0))}):
-        ours, flops, evaluation = time_ours(folder, case, runs, on_gpu)
-        timings[f"mpt-sweep, {runs} at once"] = ours
+    rounds: dict[str, list[Timing]] = defaultdict(list)
+    # A CPU's speed drifts with its neighbours, so the versions take turns.
+    for _ in range(1 if on_gpu else 3):
+        for label, tuned in (("plain", False), ("tuned stock", True)):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                figures = fresh.submit(baseline, str(device), shape, loss, batch, tuned).result()
+            rounds[label].append(Timing(*figures))
+        for runs in [4] if on_gpu else sorted({1, len(os.sched_getaffinity(0))}):
+            ours, flops, evaluation = time_ours(folder, case, runs, on_gpu)
+            rounds[f"mpt-sweep, {runs} at once"].append(ours)
+    # Only the first round compiles from a cold cache.
+    timings = {
+        label: replace(each[0], rate=median(timing.rate for timing in each))
+        for label, each in rounds.items()
+    }
     for label, timing in timings.items():
         ratios = [f"{timing.rate / timings[other].rate:.2f}" for other in ("plain", "tuned stock")]
         speeds = [f"{timing.rate:,.0f}", *ratios, f"{timing.rate * flops / ceiling:.0%}"]
         costs = [f"{timing.compile_seconds:.0f}", f"{timing.peak_bytes / 1e6:,.0f}"]
         row(shape, loss, batch, label, *speeds, *costs, timing.whole_command)
+    *_, ours = timings.values()
     return (150 * full_size / ours.rate + evaluated * evaluation) / 3600
 
 

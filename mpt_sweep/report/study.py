@@ -109,9 +109,7 @@ class Study:
         if any(panel.dataset == "digits" for panel in self.panels):
             lines.append(DEMO_NOTICE)
         if any(p.dataset in method.PAPER_DATASETS and p.differences for p in self.panels):
-            lines.append(
-                "Not the paper's full experiment; the table beside_paper says what differs."
-            )
+            lines.append("Not the paper's full experiment; beside_paper says what differs.")
         if stuck := int(self.runs["at_chance"].sum()):
             lines.append(f"{plural(stuck, 'run')} ended at chance accuracy, counted as measured.")
         if any(panel.runs["trained_in"].nunique() > 1 for panel in self.panels):
