@@ -49,9 +49,9 @@ class _LeanCReLU(torch.autograd.Function):
 
 class CReLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and not torch.compiler.is_compiling():
-            return _LeanCReLU.apply(x)
-        return _crelu(x)
+        if torch.compiler.is_compiling():
+            return torch.cat([x, -x], dim=1).relu()  # in place, it would compile to an extra copy
+        return _LeanCReLU.apply(x) if self.training else _crelu(x)
 
 
 class SpatialMaximum(nn.Module):
