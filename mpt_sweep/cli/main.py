@@ -1,6 +1,7 @@
 """Chooses the subcommand, and shows errors. Each command imports only what it needs."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ _COMMANDS = {"status": "status", "cancel": "cluster", "report": "report", "predi
 
 
 def main() -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # α and ± in an ASCII locale
     try:
         status = _dispatch(sys.argv[1:])
         sys.stdout.flush()

@@ -55,7 +55,8 @@ def dry_run(jobs: Sequence[Job], out_dir: Path) -> tuple[str, list[Job]]:
     petaflop = f"{flops / 1e15:,.0f}" if flops >= 1e17 else f"{flops / 1e15:.3g}"
     lines = [
         _table(rows),
-        f"Dry run: {len(jobs)} runs, {len(jobs) - len(pending)} done, {len(pending)} to run.",
+        f"Dry run: {plural(len(jobs), 'run')}, {len(jobs) - len(pending)} done, "
+        f"{len(pending)} to run.",
         f"Training left: {petaflop} PFLOP if none diverges. On one CPU core with bfloat16, roughly "
         f"{duration(sum(map(cost.core_seconds, pending)))} with evaluation.",
         "GPU speed is unmeasured; one that sustains 100 TFLOP/s would train for "
@@ -69,6 +70,9 @@ def dry_run(jobs: Sequence[Job], out_dir: Path) -> tuple[str, list[Job]]:
 def results(entries: Sequence[Entry], failures: dict[str, str]) -> str:
     rows, states = [], Counter[str]()
     labels = varying_settings([entry.job.run.settings for entry in entries])
+    # What all runs share is said once, which keeps the table narrow.
+    shared = {k: v for k, v in labels[0].items() if all(label[k] == v for label in labels)}
+    labels = [{k: v for k, v in label.items() if k not in shared} for label in labels]
     several = any(len(entry.job.evaluations) > 1 for entry in entries)
     for label, entry in zip(labels, entries, strict=True):
         failed = entry.job.name in failures
@@ -84,7 +88,11 @@ def results(entries: Sequence[Entry], failures: dict[str, str]) -> str:
             }
             which = {"evaluation": f"{number} ({evaluation.ood_fit})"} if several else {}
             rows.append((label | which, state + (" (at chance)" if stuck else ""), metrics))
-    lines = [_each_run(rows) if len(rows) <= _MOST_ROWS else _over_seeds(rows)]
+    heading = " ".join(f"{key}={value}" for key, value in shared.items())
+    lines = [
+        f"\n{heading}".rstrip(),
+        _each_run(rows) if len(rows) <= _MOST_ROWS else _over_seeds(rows),
+    ]
     lines.append(
         f"{plural(len(entries), 'run')}: " + ", ".join(f"{n} {s}" for s, n in states.items())
     )
