@@ -9,7 +9,7 @@ def note(message: str) -> None:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    return f"{count} {noun}" + ("" if count == 1 else "s")
 
 
 def listed(items: Sequence[object], most: int = 10) -> str:
