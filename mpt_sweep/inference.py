@@ -16,7 +16,7 @@ from mpt_sweep.data.arrays import to_rgb
 from mpt_sweep.data.images import Shape
 from mpt_sweep.errors import UserError
 from mpt_sweep.runner.tensors import read_tensors
-from mpt_sweep.science.batches import to_input
+from mpt_sweep.science.batches import inference_batch, to_input
 from mpt_sweep.science.models import build_model, layout
 from mpt_sweep.science.scores import SCORES
 from mpt_sweep.specs.components import Component
@@ -79,7 +79,8 @@ class TrainedModel(nn.Module):
         if score not in SCORES:
             raise UserError(f"there is no score named {score}; choose from {', '.join(SCORES)}")
         batch = images if isinstance(images, Tensor) else self.preprocess(images)
-        logits, threshold = self(batch), self.thresholds[score]
+        parts = batch.split(inference_batch(batch.device, *batch.shape[2:]))
+        logits, threshold = torch.cat([self(part) for part in parts]), self.thresholds[score]
         found = zip(logits.argmax(dim=1).tolist(), SCORES[score](logits).tolist(), strict=True)
         return [Prediction(self.class_names[at], v, threshold, v >= threshold) for at, v in found]
 

@@ -5,12 +5,10 @@ import re
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from mpt_sweep.cli.points import SETTINGS
 from mpt_sweep.errors import UserError, suggestion
-from mpt_sweep.specs.requests import DataRequest, Execution
-from mpt_sweep.specs.runs import Training
 
-_KEYS = [*Training.model_fields, *DataRequest.model_fields, *Execution.model_fields]
-_KEYS += ["detector", "experiment", "model.width", "model.depth", "model.init"]
+_KEYS = [*SETTINGS, "experiment", "model.width", "model.depth", "model.init"]
 
 
 def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:

@@ -14,7 +14,7 @@ from mpt_sweep.specs.requests import DataRequest, Execution
 from mpt_sweep.specs.runs import Training
 from mpt_sweep.terminal import note
 
-_SETTINGS = {*Training.model_fields, *DataRequest.model_fields, *Execution.model_fields, "detector"}
+SETTINGS = {*Training.model_fields, *DataRequest.model_fields, *Execution.model_fields, "detector"}
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ class _Parser:
     def point(self, config: dict[str, Any]) -> Point:
         if "experiment" in config:
             raise UserError("an experiment file must start with the line: # @package _global_")
-        for key in config.keys() - _SETTINGS:
+        for key in config.keys() - SETTINGS:
             if not key.startswith("_"):  # those are the user's own, for interpolation
-                raise UserError(f"there is no setting named {key}.{suggestion(key, _SETTINGS)}")
+                raise UserError(f"there is no setting named {key}.{suggestion(key, SETTINGS)}")
 
         def fields(kind: type[Execution | DataRequest | Training]) -> dict[str, Any]:
             return {key: config[key] for key in kind.model_fields if key in config}

@@ -10,7 +10,6 @@ from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.terminal import columns, note
 
 _IMAGES_AT_ONCE = 20_000
-_PIXELS_PER_BATCH = 2**16
 
 
 def predict(parser: ArgumentParser, arguments: list[str]) -> int:
@@ -34,14 +33,14 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
     import torch
 
     from mpt_sweep.inference import load_model
-    from mpt_sweep.science.batches import to_input
+    from mpt_sweep.science.batches import inference_batch, to_input
     from mpt_sweep.science.hardware import tune_process
 
     model, rows = load_model(options.run, options.model), []
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     tune_process(device)
     model.to(device)
-    size = max(1, _PIXELS_PER_BATCH // (model.shape.height * model.shape.width))
+    size = inference_batch(device, model.shape.height, model.shape.width)
     for start in range(0, len(paths), _IMAGES_AT_ONCE):
         pixels = files.decode_all(
             "the arguments", paths[start : start + _IMAGES_AT_ONCE], model.shape

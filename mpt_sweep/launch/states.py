@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpt_sweep.launch.slurm import queue
-from mpt_sweep.launch.slurm.submissions import Submission, job_names, promised, submissions_in
+from mpt_sweep.launch.slurm.submissions import (
+    Submission,
+    is_our_job,
+    job_names,
+    promised,
+    submissions_in,
+)
 from mpt_sweep.specs import cost
 from mpt_sweep.store.claims import Owner, owner_of
 from mpt_sweep.store.folders import RunFolder
@@ -68,7 +74,7 @@ class SweepState:
 def owner_outside_slurm(folder: RunFolder) -> Owner | None:
     """For our own tasks the queue knows better: a dead node's claim stays fresh for a while."""
     owner = owner_of(folder.path)
-    return None if owner is None or (owner.slurm_job or "").startswith("mpt-") else owner
+    return None if owner is None or is_our_job(owner.slurm_job) else owner
 
 
 def sweep_state(out_dir: Path) -> SweepState:

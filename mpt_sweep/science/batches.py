@@ -34,6 +34,11 @@ def to_input(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
 
 
+def inference_batch(device: torch.device, height: int, width: int) -> int:
+    """On a CPU, few enough images that their activations stay in the cache."""
+    return max(1, (2**20 if device.type == "cuda" else 2**16) // (height * width))
+
+
 class Batches:
     """Any step's batch can be made without making those before it."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpt_sweep.science import metrics, streams
-from mpt_sweep.science.batches import DeviceImages, to_input
+from mpt_sweep.science.batches import DeviceImages, inference_batch, to_input
 from mpt_sweep.science.features import Outputs
 from mpt_sweep.science.models import layout
 from mpt_sweep.science.scores import SCORES
@@ -18,8 +18,6 @@ from mpt_sweep.specs.runs import TRAIN_KEY, Evaluation, ImageSet, Run
 if TYPE_CHECKING:
     from mpt_sweep.science.detectors import Detector
 
-# On a CPU, small enough that a batch's activations stay in the cache.
-_PIXELS_PER_BATCH = {"cpu": 2**16, "cuda": 2**20}
 
 Measurements = dict[str, dict[str, float]]
 
@@ -32,8 +30,7 @@ class Inputs:
     ) -> None:
         self._data, self._layout = data, layout(model)
         self._noise, self._shuffled = noise, shuffled
-        _, height, width, _ = data.pixels.shape
-        self._size = max(1, _PIXELS_PER_BATCH[data.pixels.device.type] // (height * width))
+        self._size = inference_batch(data.pixels.device, *data.pixels.shape[1:3])
 
     def __len__(self) -> int:
         return -(-len(self._data) // self._size)

@@ -1,5 +1,8 @@
 """What was handed to SLURM, kept under out_dir/slurm/<name>."""
 
+import re
+import secrets
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,6 +68,16 @@ class Submission:
             return None
         names = (f"{ids[array]}_{index}_0_log.out", f"{ids[array]}_0_log.out")
         return next((path for name in names if (path := self.logs(array) / name).exists()), None)
+
+
+def new_submission(out_dir: Path) -> Submission:
+    name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
+    return Submission(out_dir / "slurm" / name)
+
+
+def is_our_job(name: str | None) -> bool:
+    """Users give their own jobs names such as mpt-test, and run local sweeps in them."""
+    return re.fullmatch(r"mpt-\d{8}-\d{6}-[0-9a-f]{8}-\w+", name or "") is not None
 
 
 def submissions_in(out_dir: Path) -> list[Submission]:

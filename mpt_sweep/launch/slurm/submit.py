@@ -1,7 +1,6 @@
 """Hands SLURM what is neither finished, queued nor running: all of it, or none."""
 
 import os
-import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from mpt_sweep.launch.slurm.submissions import (
     Manifest,
     Submission,
     job_names,
+    new_submission,
     promised,
     submissions_in,
 )
@@ -67,13 +67,8 @@ def submitter_claim(out_dir: Path) -> Claim:
     return claim
 
 
-def _new_submission(out_dir: Path) -> Submission:
-    name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
-    return Submission(out_dir / "slurm" / name)
-
-
 def preview(jobs: Sequence[Job], execution: Execution, site: Site) -> Iterator[str]:
-    submission = _new_submission(execution.out_dir)
+    submission = new_submission(execution.out_dir)
     try:
         size = queue.array_size()
     except UserError:
@@ -120,7 +115,7 @@ def submit(
         if not pending:
             save_plan(out_dir, jobs)
             return Submitted(done, under_way)
-        submission, tasks = _new_submission(out_dir), packing.pack(pending, site)
+        submission, tasks = new_submission(out_dir), packing.pack(pending, site)
         try:
             ids = _submit_arrays(submission, pending, tasks, execution, site)
             save_plan(out_dir, jobs)
