@@ -18,9 +18,9 @@ import inputs
 import stock
 from measure import OURS, Cost, header, measure, row
 from mpt_sweep.data.cache import Cache
+from mpt_sweep.device_images import DeviceImages
+from mpt_sweep.evaluation.evaluator import Evaluator
 from mpt_sweep.inference import load_model
-from mpt_sweep.science.batches import DeviceImages
-from mpt_sweep.science.evaluator import Evaluator
 from mpt_sweep.specs.runs import TRAIN_KEY
 from mpt_sweep.store.records import Record
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from mpt_sweep.specs.runs import Evaluation, ImageSet, Job, Run, Training
+from mpt_sweep.specs.runs import Evaluation, ImageSet, Run, Training, Trial
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
 from mpt_sweep.store.records import Record
@@ -42,7 +42,7 @@ def save_files(folder: Path, count: int, side: int, suffix: str) -> Path:
 
 def save_sweep(folder: Path, template: Record, seeds: int) -> Path:
     """Records with the shape and size of the paper's grid, holding random numbers."""
-    random, jobs = np.random.default_rng(0), []
+    random, trials = np.random.default_rng(0), []
 
     def image_set(name: str, split: str, number: int) -> ImageSet:
         described = {"name": name, "split": split, "fingerprint": f"{number:016x}"[::-1]}
@@ -55,8 +55,8 @@ def save_sweep(folder: Path, template: Record, seeds: int) -> Path:
             **{k: getattr(template.evaluations[0], k) for k in Evaluation.model_fields} | changes
         )
         base = template.run.settings.model_dump() | {"dataset": name, "epochs": 150}
-        jobs += [
-            Job(
+        trials += [
+            Trial(
                 run=Run(
                     settings=Training(
                         **base
@@ -76,20 +76,23 @@ def save_sweep(folder: Path, template: Record, seeds: int) -> Path:
             for batch in (64, 128, 256)
             for seed in range(seeds)
         ]
-    save_plan(folder, jobs)
-    for job in jobs:
+    save_plan(folder, trials)
+    for trial in trials:
         fields = {0: ("accuracy",), 1: ("accuracy", "threshold"), 2: ("auroc", "fpr95", "aupr")}
         changes = {
-            "run": job.run,
-            "status": "diverged" if random.random() < 0.1 / job.run.settings.alpha else "finished",
-            "evaluations": job.evaluations,
+            "run": trial.run,
+            "status": "diverged"
+            if random.random() < 0.1 / trial.run.settings.alpha
+            else "finished",
+            "evaluations": trial.evaluations,
             "curves": {name: random.random(150).tolist() for name in template.curves},
             "measurements": {
-                key: {f: random.uniform(0.5, 1) for f in fields[key.count("/")]} for key in job.keys
+                key: {f: random.uniform(0.5, 1) for f in fields[key.count("/")]}
+                for key in trial.keys
             },
         }
         changes["measurements"] = changes["measurements"] if changes["status"] == "finished" else {}
-        run = RunFolder.of(folder, job.name)
+        run = RunFolder.of(folder, trial.name)
         run.path.mkdir(parents=True)
         run.record.write_text(template.model_copy(update=changes).model_dump_json(indent=1))
     return folder

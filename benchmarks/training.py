@@ -21,14 +21,14 @@ import torch
 import inputs
 import stock
 from measure import OURS, header, measure, row
+from mpt_sweep import cost, hardware
 from mpt_sweep.data.images import Images
-from mpt_sweep.science import hardware
-from mpt_sweep.science.accelerate import Replayed, lane
-from mpt_sweep.science.batches import Batches, DeviceImages
-from mpt_sweep.science.trainer import Speed, Trainer
-from mpt_sweep.specs import cost
+from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.specs.components import MPT_LOSSES
 from mpt_sweep.store.records import Record
+from mpt_sweep.training.accelerate import Replayed, lane
+from mpt_sweep.training.batches import Batches
+from mpt_sweep.training.trainer import Speed, Trainer
 
 # Side, classes, training images, and images evaluated in a run of the paper's grid.
 SHAPES = {

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from mpt_sweep.data import files
 from mpt_sweep.data.arrays import to_rgb
 from mpt_sweep.data.images import Shape
+from mpt_sweep.device_images import inference_batch, to_input
 from mpt_sweep.errors import UserError
+from mpt_sweep.evaluation.scores import SCORES
+from mpt_sweep.models.networks import build_model, layout
 from mpt_sweep.runner.tensors import read_tensors
-from mpt_sweep.science.batches import inference_batch, to_input
-from mpt_sweep.science.models import build_model, layout
-from mpt_sweep.science.scores import SCORES
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.user_code import source_digest
 from mpt_sweep.store.folders import RunFolder

@@ -4,9 +4,9 @@ import torch
 
 from harness import digit_images
 from mpt_sweep.data.images import Images, as_rgb
-from mpt_sweep.science.batches import DeviceImages
+from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.specs.components import parse_component
-from mpt_sweep.specs.runs import Evaluation, ImageSet, Job, Run, Training
+from mpt_sweep.specs.runs import Evaluation, ImageSet, Run, Training, Trial
 
 SMALL = {"name": "crelu", "depth": 3, "width": 8, "init": "he"}
 
@@ -46,7 +46,7 @@ def image_set(name="digits", split="train", count=1000, side=8, fingerprint="aa"
     )
 
 
-def job(train=None, test=None, ood=(), noise_levels=(0.5,), detectors=(), **settings):
+def trial(train=None, test=None, ood=(), noise_levels=(0.5,), detectors=(), **settings):
     evaluation = Evaluation(
         test=test or image_set(split="test", fingerprint="bb"),
         ood=ood,
@@ -55,7 +55,7 @@ def job(train=None, test=None, ood=(), noise_levels=(0.5,), detectors=(), **sett
         detectors=detectors,
     )
     run = Run(settings=training(**settings), train=train or image_set())
-    return Job(run=run, evaluations=(evaluation,))
+    return Trial(run=run, evaluations=(evaluation,))
 
 
 def digits(rows=slice(150)):

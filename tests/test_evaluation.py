@@ -11,11 +11,11 @@ from torch import nn
 from mpt_sweep.data import named
 from mpt_sweep.data.images import Shape
 from mpt_sweep.errors import UserError
-from mpt_sweep.science import metrics, scores
-from mpt_sweep.science.evaluator import Evaluator, Inputs
-from mpt_sweep.science.trainer import Speed, Trainer
+from mpt_sweep.evaluation import metrics, scores
+from mpt_sweep.evaluation.evaluator import Evaluator, Inputs
 from mpt_sweep.specs.components import parse_component
-from samples import digits, finish, image_set, job, on_device, training
+from mpt_sweep.training.trainer import Speed, Trainer
+from samples import digits, finish, image_set, on_device, training, trial
 
 SCORES = st.lists(st.integers(-6, 6) | st.floats(-9, 9), min_size=1, max_size=70)
 TRAIN, TEST = image_set(), image_set(split="test", fingerprint="bb")
@@ -69,7 +69,7 @@ def inputs(data):
 
 
 def evaluate(model, sets, *detectors, measured=None, load=None):
-    asked = job(
+    asked = trial(
         TRAIN, TEST, (PHOTOS,), detectors=[parse_component("detector", d) for d in detectors]
     )
     measured, evaluation = {} if measured is None else measured, asked.evaluations[0]

@@ -14,13 +14,13 @@ from mpt_sweep.runner.signals import StopFlag
 from mpt_sweep.runner.tensors import read_tensors
 from mpt_sweep.runner.workbench import Workbench
 from mpt_sweep.runner.worker import run_pack
-from mpt_sweep.science.accelerate import Replayed, lane
-from mpt_sweep.science.trainer import Speed, Trainer
 from mpt_sweep.specs.components import parse_component
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Job, Run, Training
+from mpt_sweep.specs.runs import Run, Training, Trial
 from mpt_sweep.store.folders import RunFolder
-from samples import digits, finish, job, on_device, training
+from mpt_sweep.training.accelerate import Replayed, lane
+from mpt_sweep.training.trainer import Speed, Trainer
+from samples import digits, finish, on_device, training, trial
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -31,15 +31,15 @@ def device(request):
 
 
 @pytest.fixture
-def make_job(tmp_path):
+def make_trial(tmp_path):
     splits = {"train": digits(slice(300)), "test": digits(slice(300, 400))}
     train, test = Cache(tmp_path / "cache").get("digits", "", lambda: splits)
-    return lambda **settings: job(train, test, **settings)
+    return lambda **settings: trial(train, test, **settings)
 
 
-def run(folder, device, jobs, stopping=lambda: False):
+def run(folder, device, trials, stopping=lambda: False):
     execution, messages = Execution(out_dir=folder, cache_dir=folder.parent / "cache"), []
-    run_pack(Pack(tuple(jobs)), Workbench(execution, device), messages.append, stopping)
+    run_pack(Pack(tuple(trials)), Workbench(execution, device), messages.append, stopping)
     return {message.name: message.how for message in messages if isinstance(message, Ended)}
 
 
@@ -50,38 +50,44 @@ def assert_same(first, second, each, device):
     torch.testing.assert_close(*weights, rtol=0, atol=0 if device == "cpu" else 2e-3)
 
 
-def test_a_run_does_not_depend_on_its_packmates(tmp_path, device, make_job):
-    jobs = [make_job(), make_job(lr=1e6), make_job(seed=1, loss="joint_intersection", epochs=3)]
-    endings = run(tmp_path / "packed", device, jobs)
-    assert [endings[each.name] for each in jobs] == ["finished", "diverged", "finished"]
-    for each in jobs[::2]:
+def test_a_run_does_not_depend_on_its_packmates(tmp_path, device, make_trial):
+    trials = [
+        make_trial(),
+        make_trial(lr=1e6),
+        make_trial(seed=1, loss="joint_intersection", epochs=3),
+    ]
+    endings = run(tmp_path / "packed", device, trials)
+    assert [endings[each.name] for each in trials] == ["finished", "diverged", "finished"]
+    for each in trials[::2]:
         run(tmp_path / "alone", device, [each])
         assert_same(tmp_path / "packed", tmp_path / "alone", each, device)
 
 
 @pytest.mark.parametrize("patience", [5, 14])
-def test_a_pack_can_be_stopped_again_and_again(tmp_path, device, make_job, patience):
-    jobs = [make_job(seed=seed) for seed in range(2)]
-    run(tmp_path / "whole", device, jobs)
+def test_a_pack_can_be_stopped_again_and_again(tmp_path, device, make_trial, patience):
+    trials = [make_trial(seed=seed) for seed in range(2)]
+    run(tmp_path / "whole", device, trials)
     for attempt in range(30):  # noqa: B007
         looks = itertools.count()
-        endings = run(tmp_path / "broken", device, jobs, lambda looks=looks: next(looks) > patience)
+        endings = run(
+            tmp_path / "broken", device, trials, lambda looks=looks: next(looks) > patience
+        )
         if set(endings.values()) == {"finished"}:
             break
     assert 0 < attempt < 29
-    for each in jobs:
+    for each in trials:
         assert_same(tmp_path / "whole", tmp_path / "broken", each, device)
 
 
-def test_a_death_in_company_is_blamed_on_the_right_run(project, make_job, monkeypatch):
+def test_a_death_in_company_is_blamed_on_the_right_run(project, make_trial, monkeypatch):
     project.add_troubles()
     project.write("die-2", "")
     monkeypatch.chdir(project.folder)
     monkeypatch.syspath_prepend(project.folder)
-    sound = make_job()
+    sound = make_trial()
     loss = parse_component("loss", {"_target_": "troubles.loss"})
     settings = Training(**dict(training(alpha=2)) | {"loss": loss})
-    fatal = Job(run=Run(settings=settings, train=sound.run.train), evaluations=sound.evaluations)
+    fatal = Trial(run=Run(settings=settings, train=sound.run.train), evaluations=sound.evaluations)
     execution = Execution(out_dir=project.folder)
     allocation = Allocation(["cpu"], 1, [Pack((sound, fatal))])
     outcome = Pool(allocation, execution, Meter([sound, fatal]), False).run(StopFlag())
@@ -89,10 +95,10 @@ def test_a_death_in_company_is_blamed_on_the_right_run(project, make_job, monkey
     assert list(project.records(".")) == [sound.name]
 
 
-def test_a_broken_device_does_not_take_every_run(project, make_job):
-    jobs = [make_job(seed=seed, epochs=40) for seed in range(8)]
-    allocation = Allocation(["cuda:99", "cpu"], 2, [Pack((each,)) for each in jobs])
-    outcome = Pool(allocation, Execution(out_dir=project.folder), Meter(jobs), False).run(
+def test_a_broken_device_does_not_take_every_run(project, make_trial):
+    trials = [make_trial(seed=seed, epochs=40) for seed in range(8)]
+    allocation = Allocation(["cuda:99", "cpu"], 2, [Pack((each,)) for each in trials])
+    outcome = Pool(allocation, Execution(out_dir=project.folder), Meter(trials), False).run(
         StopFlag()
     )
     assert 0 < len(outcome.failures) <= 3

@@ -13,15 +13,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from mpt_sweep.cli import grid
-from mpt_sweep.cli.config_files import CONF_DIR
+from mpt_sweep import cost
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.allocation import Machine, allocate
 from mpt_sweep.launch.slurm import packing
 from mpt_sweep.launch.slurm.site import load_site
-from mpt_sweep.specs import cost, user_code
+from mpt_sweep.planning import grid
+from mpt_sweep.planning.config_files import CONF_DIR
+from mpt_sweep.specs import user_code
 from mpt_sweep.specs.requests import Execution
-from samples import image_set, job, training
+from samples import image_set, training, trial
 
 OVERRIDES = [
     "dataset=digits,cifar10",
@@ -81,7 +82,7 @@ def test_every_training_setting_is_part_of_the_name():
     names = {training(**{key: value}).name for key, value in changes.items()}
     assert len(names | {training().name}) == len(changes) + 1
     assert training(alpha=2).name == training(alpha=2.0).name
-    assert job().name != job(train=image_set(fingerprint="ab")).name
+    assert trial().name != trial(train=image_set(fingerprint="ab")).name
     assert "/" not in training(dataset="../../x").name
 
 
@@ -161,11 +162,11 @@ def test_bad_site_files_name_the_cause(tmp_path, text, cause):
 
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=60), st.integers(1, 20))
 def test_packing_places_every_run_once_and_evenly(epochs, most):
-    jobs = [job(epochs=count, seed=seed) for seed, count in enumerate(epochs)]
-    tasks = packing.pack(jobs, site(max_tasks=most, runs_per_task=1))
-    assert sorted(at for task in tasks for at in task) == list(range(len(jobs)))
-    assert len(tasks) == min(most, len(jobs))
-    costs = [cost.core_seconds(each) for each in jobs]
+    trials = [trial(epochs=count, seed=seed) for seed, count in enumerate(epochs)]
+    tasks = packing.pack(trials, site(max_tasks=most, runs_per_task=1))
+    assert sorted(at for task in tasks for at in task) == list(range(len(trials)))
+    assert len(tasks) == min(most, len(trials))
+    costs = [cost.core_seconds(each) for each in trials]
     assert max(sum(costs[at] for at in task) for task in tasks) <= sum(costs) / len(
         tasks
     ) + 2 * max(costs)
@@ -185,32 +186,32 @@ def test_arrays_respect_the_size_and_the_cap(tasks, size, cap):
 def large(count, **changes):
     cifar = image_set(count=50_000, side=32)
     return [
-        job(train=cifar, model={"name": "crelu"}, seed=seed, **changes) for seed in range(count)
+        trial(train=cifar, model={"name": "crelu"}, seed=seed, **changes) for seed in range(count)
     ]
 
 
-def allocated(jobs, machine, pending=None):
-    names = {each.name for each in (jobs if pending is None else pending)}
-    return allocate(jobs, names, Execution(out_dir="out"), machine)
+def allocated(trials, machine, pending=None):
+    names = {each.name for each in (trials if pending is None else pending)}
+    return allocate(trials, names, Execution(out_dir="out"), machine)
 
 
 def test_threads_follow_from_the_whole_sweep_and_not_from_what_is_left():
-    jobs, machine = large(6), Machine(4, 2**36, {})
-    assert [pack.threads for pack in allocated(jobs, machine).packs] == [1, 1, 1, 1, 2, 2]
-    assert [pack.threads for pack in allocated(jobs, machine, jobs[:1]).packs] == [1]
-    assert [pack.threads for pack in allocated([job()], machine).packs] == [1]
-    assert len(allocated(jobs, Machine(4, 2 * 2**30, {})).devices) == 2
+    trials, machine = large(6), Machine(4, 2**36, {})
+    assert [pack.threads for pack in allocated(trials, machine).packs] == [1, 1, 1, 1, 2, 2]
+    assert [pack.threads for pack in allocated(trials, machine, trials[:1]).packs] == [1]
+    assert [pack.threads for pack in allocated([trial()], machine).packs] == [1]
+    assert len(allocated(trials, Machine(4, 2 * 2**30, {})).devices) == 2
 
 
 def test_gpu_packs_fit_the_card_and_hold_like_runs():
-    def sizes(jobs, gigabytes, cards=1):
+    def sizes(trials, gigabytes, cards=1):
         gpus = {f"cuda:{card}": gigabytes * 2**30 for card in range(cards)}
-        packs = allocated(jobs, Machine(2, 2**36, gpus)).packs
-        assert all(len({cost.sharing_key(each) for each in pack.jobs}) == 1 for pack in packs)
-        return sorted(len(pack.jobs) for pack in packs)
+        packs = allocated(trials, Machine(2, 2**36, gpus)).packs
+        assert all(len({cost.sharing_key(each) for each in pack.trials}) == 1 for pack in packs)
+        return sorted(len(pack.trials) for pack in packs)
 
     assert sizes(large(5) + large(2, batch_size=256), 80) == [1, 2, 4]
     assert sizes(large(4, batch_size=256), 16) == [2, 2]
     assert sizes(large(2, batch_size=256), 4) == [1, 1]
     assert sizes(large(4), 80, cards=2) == [2, 2]
-    assert sizes([job(model={"name": "resnet18"}, seed=seed) for seed in range(2)], 80) == [1, 1]
+    assert sizes([trial(model={"name": "resnet18"}, seed=seed) for seed in range(2)], 80) == [1, 1]

@@ -21,7 +21,7 @@ from mpt_sweep.report.verdicts import verdicts
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
 from mpt_sweep.store.records import Environment, Record
-from samples import image_set, job
+from samples import image_set, trial
 
 # Written by format 1. It stays as it is, to show that later releases still read it.
 STORED = ROOT / "tests/stored_sweep"
@@ -45,9 +45,9 @@ def rows(path):
 def store(folder, results, ood=("near", "stl10"), train=None):
     """`results` pairs settings with the value of every metric, or None for a divergence."""
     sets = tuple(image_set(name, "ood", fingerprint=f"c{at}") for at, name in enumerate(ood))
-    jobs = [job(train, ood=sets, **settings) for settings, _ in results]
-    save_plan(folder, jobs)
-    for each, (_, value) in zip(jobs, results, strict=True):
+    trials = [trial(train, ood=sets, **settings) for settings, _ in results]
+    save_plan(folder, trials)
+    for each, (_, value) in zip(trials, results, strict=True):
         fields = dict.fromkeys(("accuracy", "auroc", "fpr95", "aupr", "threshold"), value)
         run = RunFolder.of(folder, each.name)
         run.path.mkdir(parents=True, exist_ok=True)
@@ -175,7 +175,7 @@ def test_unreadable_runs_are_named_and_are_not_zeros(tmp_path):
     store(tmp_path, [({"seed": seed}, 0.5) for seed in range(3)])
     first, second, _ = sorted(tmp_path.glob("runs/*/record.json"))
     first.write_text("{")
-    second.write_text(second.read_text().replace('"format": 1', '"format": 99'))
+    second.write_text(second.read_text().replace('"format": 2', '"format": 99'))
     table = tables.table1(study(tmp_path), True)
     assert table.data[["n", "test_mean"]].to_numpy().tolist() == [[1, 0.5]]
     assert "2 unreadable" in table.latex()

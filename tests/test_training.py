@@ -8,17 +8,16 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from mpt_sweep import losses
-from mpt_sweep.science import targets
-from mpt_sweep.science.accelerate import WARM_UP_STEPS, Replayed
-from mpt_sweep.science.batches import Batches
-from mpt_sweep.science.batchnorm import batch_norms, statistics_from_first
-from mpt_sweep.science.models import build_model
-from mpt_sweep.science.objective import Objective
-from mpt_sweep.science.trainer import Speed, Trainer
-from mpt_sweep.specs import cost
+from mpt_sweep import cost, losses
+from mpt_sweep.models.networks import build_model
+from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component, parse_component
-from samples import digits, finish, image_set, job, on_device, training
+from mpt_sweep.training.accelerate import WARM_UP_STEPS, Replayed
+from mpt_sweep.training.batches import Batches
+from mpt_sweep.training.batchnorm import batch_norms, statistics_from_first
+from mpt_sweep.training.objective import Objective
+from mpt_sweep.training.trainer import Speed, Trainer
+from samples import digits, finish, image_set, on_device, training, trial
 
 
 def plain_forward(weights, images):
@@ -56,7 +55,7 @@ def test_he_initialisation():
     ("name", "side"), [("crelu", 32), ("crelu", 28), ("resnet18", 32), ("wrn40", 32)]
 )
 def test_the_cost_model_counts_what_torch_counts(name, side):
-    run = job(model={"name": name}, train=image_set(side=side)).run
+    run = trial(model={"name": name}, train=image_set(side=side)).run
     model = build_model(run.settings.model, 10, 0, (side, side)).eval()
     with FlopCounterMode(display=False) as counter:
         assert model(torch.zeros(1, 3, side, side)).shape == (1, 10)

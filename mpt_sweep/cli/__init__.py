@@ -1,1 +1,1 @@
-"""The command line: Hydra, subcommands and messages."""
+"""The command line: subcommands and messages."""

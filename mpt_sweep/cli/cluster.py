@@ -12,8 +12,8 @@ from mpt_sweep.launch.slurm import submit as slurm
 from mpt_sweep.launch.slurm.site import Site
 from mpt_sweep.launch.states import sweep_state
 from mpt_sweep.specs.requests import Execution, absolute
-from mpt_sweep.specs.runs import Job
-from mpt_sweep.store.survey import look_at
+from mpt_sweep.specs.runs import Trial
+from mpt_sweep.store.survey import stored_run
 from mpt_sweep.terminal import note, plural
 
 # Looks grow rarer, since each one asks the controller and reads every record.
@@ -27,15 +27,15 @@ def write_report(out_dir: str) -> None:
     print(build_report([Path(out_dir)]))
 
 
-def print_scripts(jobs: Sequence[Job], execution: Execution, site: Site) -> None:
-    for script in slurm.preview(jobs, execution, site) if jobs else ():
+def print_scripts(trials: Sequence[Trial], execution: Execution, site: Site) -> None:
+    for script in slurm.preview(trials, execution, site) if trials else ():
         print(f"\n{'-' * 30} batch script {'-' * 30}\n{script}")
 
 
-def submit(jobs: Sequence[Job], execution: Execution, site: Site) -> int:
-    sent, folder = slurm.submit(jobs, execution, site, write_report), execution.out_dir
+def submit(trials: Sequence[Trial], execution: Execution, site: Site) -> int:
+    sent, folder = slurm.submit(trials, execution, site, write_report), execution.out_dir
     print(
-        f"{plural(len(jobs), 'run')}: {sent.done} done already, "
+        f"{plural(len(trials), 'run')}: {sent.done} done already, "
         f"{sent.under_way} queued or running, {sent.runs} submitted."
     )
     if sent.runs:
@@ -44,16 +44,16 @@ def submit(jobs: Sequence[Job], execution: Execution, site: Site) -> int:
             f"{plural(sent.tasks, 'task')} in job {', '.join(arrays)}; logs in {sent.folder}/logs"
         )
         print(f"When they end, job {report} writes {folder / 'report'}")
-    if sent.done == len(jobs):
-        print(summary.results([look_at(folder, job) for job in jobs], {}))
+    if sent.done == len(trials):
+        print(summary.results([stored_run(folder, trial) for trial in trials], {}))
     elif site.wait:
-        return _wait(jobs, folder)
+        return _wait(trials, folder)
     else:
         print(f"To follow them: python -m mpt_sweep status {shlex.quote(str(folder))}")
     return 0
 
 
-def _wait(jobs: Sequence[Job], out_dir: Path) -> int:
+def _wait(trials: Sequence[Trial], out_dir: Path) -> int:
     note("Waiting. Ctrl-C stops the waiting, not the jobs.")
     pause, shown = _FIRST_PAUSE_SECONDS, ""
     while (state := sweep_state(out_dir)).slurm_jobs or state.counts["running"]:
@@ -61,9 +61,9 @@ def _wait(jobs: Sequence[Job], out_dir: Path) -> int:
             note(shown := line)
         time.sleep(pause)
         pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
-    names = {job.name for job in jobs}
-    ours = [run for run in state.runs if run.entry.job.name in names]
-    failures = {run.entry.job.name: run.cause for run in ours if run.cause}
+    names = {trial.name for trial in trials}
+    ours = [run for run in state.runs if run.entry.trial.name in names]
+    failures = {run.entry.trial.name: run.cause for run in ours if run.cause}
     print(summary.results([run.entry for run in ours], failures))
     return 1 if failures else 0
 
@@ -75,5 +75,5 @@ def cancel(parser: ArgumentParser, arguments: list[str]) -> int:
     if not (out_dir / "plans").is_dir() and not (out_dir / "slurm").is_dir():
         raise UserError(f"{out_dir} holds no sweep")
     count = slurm.cancel(out_dir)
-    print(f"Cancelled {plural(count, 'SLURM job')}. Repeat the sweep's command to carry on.")
+    print(f"Cancelled {plural(count, 'SLURM trial')}. Repeat the sweep's command to carry on.")
     return 0

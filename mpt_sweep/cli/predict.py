@@ -32,9 +32,9 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
 
     import torch
 
+    from mpt_sweep.device_images import inference_batch, to_input
+    from mpt_sweep.hardware import tune_process
     from mpt_sweep.inference import load_model
-    from mpt_sweep.science.batches import inference_batch, to_input
-    from mpt_sweep.science.hardware import tune_process
 
     model, rows = load_model(options.run, options.model), []
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

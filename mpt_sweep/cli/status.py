@@ -33,7 +33,7 @@ def headline(state: SweepState) -> str:
 
 def _by_axis(state: SweepState) -> dict[str, dict[str, dict[str, int]]]:
     tallies: dict[str, dict[str, Counter[str]]] = {axis: {} for axis in AXES}
-    labels = varying_settings([run.entry.job.run.settings for run in state.runs])
+    labels = varying_settings([run.entry.trial.run.settings for run in state.runs])
     for label, run in zip(labels, state.runs, strict=True):
         for axis, value in label.items():
             tallies.setdefault(axis, {}).setdefault(value, Counter())[run.state] += 1
@@ -52,7 +52,7 @@ def _as_data(state: SweepState) -> dict[str, Any]:
         "slurm_jobs": state.slurm_jobs,
         "by_axis": _by_axis(state),
         "runs": [
-            {"run": r.entry.job.name, "state": r.state, "fraction": r.fraction}
+            {"run": r.entry.trial.name, "state": r.state, "fraction": r.fraction}
             | ({"cause": r.cause, "log": r.log} if r.cause else {})
             for r in state.runs
         ],
@@ -71,9 +71,9 @@ def describe(state: SweepState) -> str:
     lost: dict[tuple[str, str | None], list[str]] = {}
     for run in state.runs:
         if run.state == "failed":
-            lines.append(f"FAILED {run.entry.job.name}: {run.cause}{_log(run.log)}")
+            lines.append(f"FAILED {run.entry.trial.name}: {run.cause}{_log(run.log)}")
         elif run.state == "lost":
-            lost.setdefault((run.cause, run.log), []).append(run.entry.job.name)
+            lost.setdefault((run.cause, run.log), []).append(run.entry.trial.name)
     for (cause, log), names in lost.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         lines.append(f"LOST {names[0]}{more}: {cause}{_log(log)}")

@@ -16,21 +16,22 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from mpt_sweep.cli import config_files, grid, summary
-from mpt_sweep.cli.hydra_errors import explain_hydra
-from mpt_sweep.cli.jobs import make_jobs
-from mpt_sweep.cli.points import parse_points
+from mpt_sweep.cli import summary
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.allocation import this_machine
-from mpt_sweep.launch.pool import Outcome, run_jobs
+from mpt_sweep.launch.pool import Outcome, run_trials
 from mpt_sweep.launch.slurm.site import Site, load_site
-from mpt_sweep.runner.preflight import preflight
+from mpt_sweep.planning import config_files, grid
+from mpt_sweep.planning.hydra_errors import explain_hydra
+from mpt_sweep.planning.points import parse_points
+from mpt_sweep.planning.preflight import preflight
+from mpt_sweep.planning.trials import make_trials
 from mpt_sweep.runner.signals import StopFlag
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.claims import Claim
 from mpt_sweep.store.plans import activity_folder, save_plan
-from mpt_sweep.store.survey import look_at
+from mpt_sweep.store.survey import stored_run
 from mpt_sweep.terminal import note, plural
 
 
@@ -98,37 +99,39 @@ def _sweep(
 
         if not (execution.dry_run or prepare_only):
             check_ready(execution)
-    jobs, notes = make_jobs(points, execution)
-    print(summary.describe_data(jobs, notes), flush=True)
+    trials, notes = make_trials(points, execution)
+    print(summary.describe_data(trials, notes), flush=True)
     if execution.dry_run:
-        listing, pending = summary.dry_run(jobs, execution.out_dir)
+        listing, pending = summary.dry_run(trials, execution.out_dir)
         print(listing)
         if site:
             cluster.print_scripts(pending, execution, site)
         return 0
     if prepare_only:
-        preflight(jobs)
-        print(f"The data for {plural(len(jobs), 'run')} is ready in {execution.cache}")
+        preflight(trials)
+        print(f"The data for {plural(len(trials), 'run')} is ready in {execution.cache}")
         return 0
-    pending = [job for job in jobs if not look_at(execution.out_dir, job).done]
+    pending = [trial for trial in trials if not stored_run(execution.out_dir, trial).done]
     preflight(pending)
     if site:
-        return cluster.submit(jobs, execution, site)
-    return _run_here(jobs, pending, execution)
+        return cluster.submit(trials, execution, site)
+    return _run_here(trials, pending, execution)
 
 
-def _run_here(jobs: Sequence[Job], pending: Sequence[Job], execution: Execution) -> int:
-    out_dir, outcome, done = execution.out_dir, Outcome(), len(jobs) - len(pending)
-    activity = activity_folder(save_plan(out_dir, jobs))
+def _run_here(trials: Sequence[Trial], pending: Sequence[Trial], execution: Execution) -> int:
+    out_dir, outcome, done = execution.out_dir, Outcome(), len(trials) - len(pending)
+    activity = activity_folder(save_plan(out_dir, trials))
     print(
-        f"{plural(len(jobs), 'run')}: {done} done already, {len(pending)} to run.",
+        f"{plural(len(trials), 'run')}: {done} done already, {len(pending)} to run.",
         flush=True,
     )
     if pending:
         with StopFlag() as stop, Claim.take(activity) or nullcontext():
             machine = this_machine(execution.device)
-            outcome = run_jobs(jobs, {job.name for job in pending}, execution, machine, stop)
-    print(summary.results(list(map(partial(look_at, out_dir), jobs)), outcome.failures))
+            outcome = run_trials(
+                trials, {trial.name for trial in pending}, execution, machine, stop
+            )
+    print(summary.results(list(map(partial(stored_run, out_dir), trials)), outcome.failures))
     if outcome.unfinished:
         note("Stopped. Repeat the command to carry on from the checkpoints.")
         return 128 + stop.received[0]

@@ -1,1 +1,1 @@
-"""Where jobs run: a pool of local workers, or that pool inside SLURM tasks."""
+"""Where runs are trained: a pool of local workers, or that pool inside SLURM tasks."""

@@ -1,4 +1,4 @@
-"""Divides a machine's cores or GPUs among the jobs of a sweep."""
+"""Divides a machine's cores or GPUs among the trials of a sweep."""
 
 import itertools
 import os
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import psutil
 
+from mpt_sweep import cost
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch import processes
 from mpt_sweep.runner.messages import Pack
-from mpt_sweep.specs import cost
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 
 _RUNS_PER_GPU = 4
 _GPU_SHARE = 0.6
@@ -53,47 +53,49 @@ def this_machine(device: str) -> Machine:
 
 
 def allocate(
-    jobs: Sequence[Job], pending: Collection[str], execution: Execution, machine: Machine
+    trials: Sequence[Trial], pending: Collection[str], execution: Execution, machine: Machine
 ) -> Allocation:
-    """Costly jobs go first, so that the sweep ends with short ones."""
-    ordered = sorted(jobs, key=lambda job: -cost.core_seconds(job))
+    """Costly trials go first, so that the sweep ends with short ones."""
+    ordered = sorted(trials, key=lambda trial: -cost.core_seconds(trial))
     if machine.gpus:
-        return _on_gpus([job for job in ordered if job.name in pending], execution, machine)
-    largest = max(cost.step_bytes(job.run) for job in jobs)
+        return _on_gpus([trial for trial in ordered if trial.name in pending], execution, machine)
+    largest = max(cost.step_bytes(trial.run) for trial in trials)
     affordable = max(1, int(machine.memory // (_WORKER_BYTES + largest)))
     workers = execution.workers or min(affordable, machine.cores // (execution.threads or 1)) or 1
     # The thread count changes rounding, so it follows from the whole sweep and not from what is
-    # left of it. The last, incomplete round of jobs shares out the cores that would lie idle.
+    # left of it. The last, incomplete round of trials shares out the cores that would lie idle.
     last_round = len(ordered) % workers
     packs = []
-    for index, job in enumerate(ordered):
+    for index, trial in enumerate(ordered):
         company = last_round if index >= len(ordered) - last_round else workers
-        threads = max(1, machine.cores // company) if _gains_from_threads(job) else 1
-        if job.name in pending:
-            packs.append(Pack((job,), execution.threads or threads))
+        threads = max(1, machine.cores // company) if _gains_from_threads(trial) else 1
+        if trial.name in pending:
+            packs.append(Pack((trial,), execution.threads or threads))
     cores = max(machine.cores, workers * (execution.threads or 1))
     return Allocation(["cpu"] * min(workers, len(packs)), cores, packs)
 
 
-def _gains_from_threads(job: Job) -> bool:
-    return cost.training_flops(job.run) / cost.steps(job.run) >= _THREADED_STEP_FLOPS
+def _gains_from_threads(trial: Trial) -> bool:
+    return cost.training_flops(trial.run) / cost.steps(trial.run) >= _THREADED_STEP_FLOPS
 
 
-def _on_gpus(jobs: list[Job], execution: Execution, machine: Machine) -> Allocation:
+def _on_gpus(trials: list[Trial], execution: Execution, machine: Machine) -> Allocation:
     devices = list(
         itertools.islice(itertools.cycle(machine.gpus), execution.workers or len(machine.gpus))
     )
     memory = _GPU_SHARE * min(machine.gpus.values()) / -(-len(devices) // len(machine.gpus))
-    groups: dict[object, list[Job]] = {}
-    for job in jobs:
-        fast = cost.takes_fast_path(job.run.settings)
-        groups.setdefault((cost.sharing_key(job), fast), []).append(job)
+    groups: dict[object, list[Trial]] = {}
+    for trial in trials:
+        fast = cost.takes_fast_path(trial.run.settings)
+        groups.setdefault((cost.sharing_key(trial), fast), []).append(trial)
     packs = []
     for group in groups.values():
         # Twice a step: the graph's pool, and the warm-up and short batches outside it.
         fitting = (memory - cost.data_bytes(group[0])) // (2 * cost.step_bytes(group[0].run))
         # No GPU idles while another runs several.
-        size = execution.runs_per_gpu or int(min(_RUNS_PER_GPU, fitting, len(jobs) // len(devices)))
+        size = execution.runs_per_gpu or int(
+            min(_RUNS_PER_GPU, fitting, len(trials) // len(devices))
+        )
         size = max(1, size) if cost.takes_fast_path(group[0].run.settings) else 1
         packs += [Pack(tuple(group[at : at + size])) for at in range(0, len(group), size)]
     return Allocation(devices[: len(packs)], len(devices), packs)

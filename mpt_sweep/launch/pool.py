@@ -1,4 +1,4 @@
-"""Runs jobs in worker processes, so that no run's failure or death reaches another."""
+"""Runs trials in worker processes, so that no run's failure or death reaches another."""
 
 import signal
 import time
@@ -14,7 +14,7 @@ from mpt_sweep.launch.progress import Meter
 from mpt_sweep.runner.messages import Ended, Pack, Progress
 from mpt_sweep.runner.signals import StopFlag
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.claims import owner_of
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.terminal import note
@@ -39,13 +39,13 @@ class _Worker:
     def __init__(self, execution: Execution, device: str) -> None:
         self.process, self.connection = processes.start_worker(execution, device)
         self.device, self.pack = device, Pack(())
-        self.running: dict[str, Job] = {}
+        self.running: dict[str, Trial] = {}
         # It will exit, so it gets no more work.
         self.spent = False
 
 
-def run_jobs(
-    jobs: Sequence[Job],
+def run_trials(
+    trials: Sequence[Trial],
     pending: Collection[str],
     execution: Execution,
     machine: Machine,
@@ -53,8 +53,8 @@ def run_jobs(
     *,
     show_tracebacks: bool = False,
 ) -> Outcome:
-    allocation = allocate(jobs, pending, execution, machine)
-    with Meter([job for job in jobs if job.name in pending]) as meter:
+    allocation = allocate(trials, pending, execution, machine)
+    with Meter([trial for trial in trials if trial.name in pending]) as meter:
         return Pool(allocation, execution, meter, show_tracebacks).run(stop)
 
 
@@ -70,7 +70,7 @@ class Pool:
         self._looked = 0.0
         self._strikes: Counter[str] = Counter()
         self._workers: dict[int, _Worker] = {}
-        self._outcome = Outcome(unfinished=sum(len(pack.jobs) for pack in allocation.packs))
+        self._outcome = Outcome(unfinished=sum(len(pack.trials) for pack in allocation.packs))
 
     def run(self, stop: StopFlag) -> Outcome:
         try:
@@ -112,7 +112,7 @@ class Pool:
             self._looked = time.monotonic()
             waiting, self._elsewhere = self._elsewhere, []
             for pack in waiting:
-                owned = owner_of(self._folder(pack.jobs[0].name).path)
+                owned = owner_of(self._folder(pack.trials[0].name).path)
                 (self._elsewhere if owned else self._queue).append(pack)
 
     def _is_resting(self, slot: int) -> bool:
@@ -135,7 +135,7 @@ class Pool:
             if worker.running or worker.spent:
                 continue
             worker.pack = self._queue.popleft()
-            worker.running = {job.name: job for job in worker.pack.jobs}
+            worker.running = {trial.name: trial for trial in worker.pack.trials}
             with suppress(ConnectionError):  # its death is noticed by _listen
                 worker.connection.send(worker.pack)
 
@@ -183,7 +183,7 @@ class Pool:
         if ended.how == "busy":
             note(f"{ended.name} is being run by another process; waiting for it.")
             self._elsewhere.append(alone)
-        elif ended.how == "stopped" or (ended.how == "failed" and len(worker.pack.jobs) > 1):
+        elif ended.how == "stopped" or (ended.how == "failed" and len(worker.pack.trials) > 1):
             # The fault may be a packmate's, so only a run that fails alone has failed.
             self._queue.append(alone)
         else:

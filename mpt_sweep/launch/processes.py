@@ -46,7 +46,7 @@ def start_worker(execution: Execution, device: str) -> tuple[BaseProcess, Connec
 
 
 def _send_gpu_memories(pool: Connection) -> None:
-    from mpt_sweep.science.hardware import gpu_memories
+    from mpt_sweep.hardware import gpu_memories
 
     pool.send(gpu_memories())
 

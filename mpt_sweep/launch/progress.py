@@ -8,16 +8,16 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from mpt_sweep.specs import cost
-from mpt_sweep.specs.runs import Job
+from mpt_sweep import cost
+from mpt_sweep.specs.runs import Trial
 from mpt_sweep.terminal import duration, note
 
 _QUIET_SECONDS = 30
 
 
 class Meter:
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self._costs = {job.name: cost.core_seconds(job) for job in jobs}
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self._costs = {trial.name: cost.core_seconds(trial) for trial in trials}
         self._left = sum(self._costs.values())
         self._total = self._left
         self._fractions: dict[str, float] = {}

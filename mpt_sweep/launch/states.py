@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpt_sweep import cost
 from mpt_sweep.launch.slurm import queue
 from mpt_sweep.launch.slurm.submissions import (
     Submission,
@@ -12,19 +13,18 @@ from mpt_sweep.launch.slurm.submissions import (
     promised,
     submissions_in,
 )
-from mpt_sweep.specs import cost
 from mpt_sweep.store.claims import Owner, owner_of
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import Plan, activity_folder
 from mpt_sweep.store.reading import read
-from mpt_sweep.store.survey import Entry, survey
+from mpt_sweep.store.survey import StoredRun, survey
 
 STATES = ("queued", "running", "finished", "diverged", "failed", "lost")
 
 
 @dataclass
 class RunState:
-    entry: Entry
+    entry: StoredRun
     state: str
     fraction: float = 0
     seconds_left: float | None = None
@@ -33,7 +33,7 @@ class RunState:
 
     @property
     def cost_left(self) -> float:
-        return cost.core_seconds(self.entry.job) * (1 - self.fraction)
+        return cost.core_seconds(self.entry.trial) * (1 - self.fraction)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class SweepState:
 
     @property
     def progress(self) -> float:
-        whole = sum(cost.core_seconds(run.entry.job) for run in self.runs)
+        whole = sum(cost.core_seconds(run.entry.trial) for run in self.runs)
         return 1 - sum(run.cost_left for run in self.runs) / whole
 
     @property
@@ -60,7 +60,7 @@ class SweepState:
         longest = max((seconds for seconds, _ in paces), default=0)
         # Short runs end before they report a pace.
         paces = paces or [
-            (record.train_seconds + record.evaluation_seconds, cost.core_seconds(run.entry.job))
+            (record.train_seconds + record.evaluation_seconds, cost.core_seconds(run.entry.trial))
             for run in self.runs
             if run.state == "finished" and (record := run.entry.record)
         ]
@@ -85,10 +85,10 @@ def sweep_state(out_dir: Path) -> SweepState:
     held, local = promised(submissions, live), _planned_locally(out_dir)
     found = survey(out_dir)
 
-    def state_of(entry: Entry) -> RunState:
+    def state_of(entry: StoredRun) -> RunState:
         if entry.done:
             return RunState(entry, entry.status, 1)
-        tasks = held.get(entry.job.name, [])
+        tasks = held.get(entry.trial.name, [])
         owner = owner_of(entry.folder.path) if tasks or blind else owner_outside_slurm(entry.folder)
         if owner:
             return RunState(entry, "running", owner.fraction, owner.seconds_left)
@@ -97,7 +97,7 @@ def sweep_state(out_dir: Path) -> SweepState:
         if entry.cause:
             log = (entry.failure.log or str(entry.folder.failure)) if entry.failure else None
             return RunState(entry, "failed", cause=entry.cause, log=log)
-        return RunState(entry, "queued" if entry.job.name in local else "lost")
+        return RunState(entry, "queued" if entry.trial.name in local else "lost")
 
     runs = [state_of(entry) for entry in found.entries]
     _explain_losses([run for run in runs if run.state == "lost"], submissions)
@@ -112,7 +112,7 @@ def _planned_locally(out_dir: Path) -> set[str]:
 
 
 def _explain_losses(lost: list[RunState], submissions: list[Submission]) -> None:
-    unexplained = {run.entry.job.name: run for run in lost}
+    unexplained = {run.entry.trial.name: run for run in lost}
     for run in lost:
         run.cause = "stopped or cancelled before it finished"
     for submission in reversed(submissions):

@@ -14,7 +14,7 @@ from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.components import LOGIT_SCORES, Component
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES, Evaluation, ImageSet, as_text
-from mpt_sweep.store.survey import Entry, survey
+from mpt_sweep.store.survey import StoredRun, survey
 
 HEADLINE = ["train_accuracy", "test_accuracy", "noise_auc", *(f"auroc_{s}" for s in LOGIT_SCORES)]
 
@@ -23,7 +23,7 @@ HEADLINE = ["train_accuracy", "test_accuracy", "noise_auc", *(f"auroc_{s}" for s
 class Collection:
     runs: pd.DataFrame
     # Aligned with the rows' index.
-    sources: list[tuple[Entry, Evaluation]]
+    sources: list[tuple[StoredRun, Evaluation]]
     # The columns that say how a run was made or measured.
     settings: list[str]
     scores: list[str]
@@ -43,14 +43,14 @@ def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
 def collect(folders: Sequence[Path]) -> Collection:
     if not folders:
         raise UserError("give at least one out_dir")
-    found: dict[tuple[str, str], tuple[Entry, Evaluation]] = {}
+    found: dict[tuple[str, str], tuple[StoredRun, Evaluation]] = {}
     unreadable, conflicts, duplicates = [], [], 0
     for folder in dict.fromkeys(map(absolute, folders)):
         surveyed = survey(folder)
         unreadable += surveyed.unreadable
         for entry in surveyed.entries:
-            for evaluation in entry.job.evaluations:
-                key = (entry.job.name, evaluation.protocol)
+            for evaluation in entry.trial.evaluations:
+                key = (entry.trial.name, evaluation.protocol)
                 first = found.setdefault(key, (entry, evaluation))[0]
                 if first is entry:
                     continue
@@ -58,7 +58,7 @@ def collect(folders: Sequence[Path]) -> Collection:
                 if first.record and entry.record and first.status != entry.status:
                     # Preferring the copy with more figures would hide divergences.
                     conflicts.append(
-                        f"{entry.job.name} is {first.status} in the first folder that has it, "
+                        f"{entry.trial.name} is {first.status} in the first folder that has it, "
                         f"as counted, but {entry.status} in {folder}."
                     )
                 elif _completeness(entry) > _completeness(first):
@@ -70,7 +70,7 @@ def collect(folders: Sequence[Path]) -> Collection:
     for entry, evaluation in sources:
         if evaluation.protocol not in described:
             described[evaluation.protocol] = _evaluation_settings(evaluation)
-        made = entry.job.run.settings.flat() | {"train_data": _data(entry.job.run.train)}
+        made = entry.trial.run.settings.flat() | {"train_data": _data(entry.trial.run.train)}
         made = {k: str(v) if isinstance(v, list | dict) else v for k, v in made.items()}
         settings.append(made | described[evaluation.protocol])
         outcomes.append(_outcome(entry, evaluation, labels))
@@ -91,12 +91,12 @@ def collect(folders: Sequence[Path]) -> Collection:
     )
 
 
-def _completeness(entry: Entry) -> int:
+def _completeness(entry: StoredRun) -> int:
     return -1 if entry.record is None else len(entry.record.measurements)
 
 
-def _order(entry: Entry) -> tuple[Any, ...]:
-    settings = entry.job.run.settings
+def _order(entry: StoredRun) -> tuple[Any, ...]:
+    settings = entry.trial.run.settings
     return settings.dataset, settings.loss.name, settings.alpha, settings.batch_size, settings.seed
 
 
@@ -131,10 +131,10 @@ def _evaluation_settings(evaluation: Evaluation) -> dict[str, str]:
     }
 
 
-def _outcome(entry: Entry, evaluation: Evaluation, labels: dict[str, str]) -> dict[str, Any]:
+def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -> dict[str, Any]:
     record, scores = entry.record, {labels[score.key]: score for score in evaluation.scores}
     outcome: dict[str, Any] = {
-        "run": entry.job.name,
+        "run": entry.trial.name,
         "status": entry.status,
         "evaluated": record is not None and record.covers(evaluation.keys),
         "at_chance": False,

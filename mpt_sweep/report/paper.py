@@ -84,7 +84,7 @@ def table4(study: Study) -> Table:
                 continue
             best, cell = runs.loc[found.idxmax()], statistics.cell(runs, metric)
             entry, evaluation = study.collection.sources[found.idxmax()]
-            model = entry.job.run.settings.model
+            model = entry.trial.run.settings.model
             size = [as_text(model.options[k]) for k in ("depth", "width") if k in model.options]
             measured.append(
                 {

@@ -13,7 +13,7 @@ from mpt_sweep.report import method
 from mpt_sweep.report.collect import Collection
 from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, Evaluation, ImageSet, as_text
-from mpt_sweep.store.survey import Entry
+from mpt_sweep.store.survey import StoredRun
 from mpt_sweep.terminal import listed, plural
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -36,7 +36,7 @@ class Panel:
     dataset: str
     variant: str
     runs: pd.DataFrame
-    sources: list[tuple[Entry, Evaluation]]
+    sources: list[tuple[StoredRun, Evaluation]]
     scores: list[str]
 
     @property
@@ -45,7 +45,7 @@ class Panel:
 
     @cached_property
     def image_sets(self) -> list[ImageSet]:
-        sets = ((entry.job.run.train, each.test, *each.ood) for entry, each in self.sources)
+        sets = ((entry.trial.run.train, each.test, *each.ood) for entry, each in self.sources)
         return list(dict.fromkeys(images for group in sets for images in group))
 
     @cached_property

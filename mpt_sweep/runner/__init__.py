@@ -1,1 +1,1 @@
-"""Jobs in, records out."""
+"""Runs in, records out."""

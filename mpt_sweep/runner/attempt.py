@@ -1,4 +1,4 @@
-"""Takes one job from whatever is stored for it to a finished record."""
+"""Takes one trial from whatever is stored for it to a finished record."""
 
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -7,20 +7,20 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
+from mpt_sweep import cost, hardware
 from mpt_sweep.errors import UserError
+from mpt_sweep.evaluation.evaluator import Evaluator
+from mpt_sweep.models.networks import build_model
 from mpt_sweep.runner.tensors import read_tensors, write_tensors
 from mpt_sweep.runner.workbench import Workbench
-from mpt_sweep.science import hardware
-from mpt_sweep.science.evaluator import Evaluator
-from mpt_sweep.science.models import build_model
-from mpt_sweep.science.trainer import Trainer
-from mpt_sweep.specs import cost, user_code
-from mpt_sweep.specs.runs import Job, merge_evaluations
+from mpt_sweep.specs import user_code
+from mpt_sweep.specs.runs import Trial, merge_evaluations
 from mpt_sweep.store.claims import Claim, ClaimLost
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import Unreadable
 from mpt_sweep.store.records import Environment, Record
 from mpt_sweep.terminal import note
+from mpt_sweep.training.trainer import Trainer
 
 # "busy" means that another process has the run.
 Ending = Literal["finished", "diverged", "stopped", "busy"]
@@ -40,10 +40,10 @@ class _History(BaseModel):
 class Attempt:
     """`steps` yields between small pieces of work, so that attempts can share a device."""
 
-    def __init__(self, job: Job, bench: Workbench, stopping: Callable[[], bool]) -> None:
-        self.job, self._bench, self._stopping = job, bench, stopping
-        self._folder = RunFolder.of(bench.execution.out_dir, job.name)
-        self._training_share = cost.training_share(job)
+    def __init__(self, trial: Trial, bench: Workbench, stopping: Callable[[], bool]) -> None:
+        self.trial, self._bench, self._stopping = trial, bench, stopping
+        self._folder = RunFolder.of(bench.execution.out_dir, trial.name)
+        self._training_share = cost.training_share(trial)
         self._saved_at = time.monotonic()
         self._first: tuple[float, float] | None = None
         self.fraction = 0.0
@@ -67,13 +67,13 @@ class Attempt:
         folder, model = self._folder, None
         try:
             record = folder.read_record()
-            if record and record.covers(self.job.keys):
+            if record and record.covers(self.trial.keys):
                 return record.status
             record = folder.read_draft() or record
         except Unreadable as error:
             raise Unreadable(f"{error}. To train this run again, delete that file.") from None
         folder.failure.unlink(missing_ok=True)
-        for part in self.job.components:
+        for part in self.trial.components:
             if part.target and user_code.source_digest(part.target) != part.code:
                 raise UserError(
                     f"{part.target} was edited after the sweep began; repeat the command"
@@ -83,13 +83,13 @@ class Attempt:
         folder.checkpoint.unlink(missing_ok=True)
         if record.status == "finished":
             yield from self._evaluate(record, model or self._stored_model())
-        record.evaluations = merge_evaluations(*record.evaluations, *self.job.evaluations)
+        record.evaluations = merge_evaluations(*record.evaluations, *self.trial.evaluations)
         record.metrics = record.headline(record.evaluations[-1])
         self._save(lambda: folder.publish(record))
         return record.status
 
     def _train(self) -> Generator[None, None, tuple[Record, nn.Module]]:
-        run, started = self.job.run, time.monotonic()
+        run, started = self.trial.run, time.monotonic()
         data, speed = self._bench.load(run.train), self._bench.speed(run)
         trainer = Trainer(run.settings, data, speed)
         if self._stopping():
@@ -144,7 +144,7 @@ class Attempt:
         return _History()
 
     def _stored_model(self) -> nn.Module:
-        run = self.job.run
+        run = self.trial.run
         model = build_model(
             run.settings.model, run.train.classes, run.settings.seed, run.train.size
         )
@@ -153,7 +153,7 @@ class Attempt:
 
     def _evaluate(self, record: Record, model: nn.Module) -> Iterator[None]:
         started = time.monotonic() - record.evaluation_seconds
-        wanted = self.job.keys
+        wanted = self.trial.keys
         saved = (
             len(record.measurements) if self._folder.draft.exists() or record.evaluations else -1
         )
@@ -166,8 +166,8 @@ class Attempt:
             saved = len(record.measurements)
             return True
 
-        evaluator = Evaluator(model, self.job.run, self._bench.load, record.measurements)
-        for evaluation in self.job.evaluations:
+        evaluator = Evaluator(model, self.trial.run, self._bench.load, record.measurements)
+        for evaluation in self.trial.evaluations:
             for _ in evaluator.measure(evaluation):
                 record.evaluation_seconds = time.monotonic() - started
                 left = len(wanted - record.measurements.keys()) / len(wanted)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Jobs to run side by side on one device."""
+    """Trials to run side by side on one device."""
 
-    jobs: tuple[Job, ...]
+    trials: tuple[Trial, ...]
     threads: int = 1
 
 

@@ -6,15 +6,15 @@ from importlib.metadata import version
 
 import torch
 
+from mpt_sweep import cost, hardware
 from mpt_sweep.data.cache import Cache
+from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.runner.messages import Pack
-from mpt_sweep.science import accelerate, hardware
-from mpt_sweep.science.batches import DeviceImages
-from mpt_sweep.science.trainer import Speed, Trainer
-from mpt_sweep.specs import cost
 from mpt_sweep.specs.requests import Execution
 from mpt_sweep.specs.runs import ImageSet, Run
 from mpt_sweep.store.records import Environment
+from mpt_sweep.training import accelerate
+from mpt_sweep.training.trainer import Speed, Trainer
 
 # Below this a run is over before compiling it has paid for itself.
 _COMPILE_FROM_FLOPS = {"cpu": 1e14, "cuda": 2e15}
@@ -37,8 +37,8 @@ class Workbench:
 
     def start_pack(self, pack: Pack) -> None:
         torch.set_num_threads(pack.threads)
-        self.runs_on_device = len(pack.jobs)
-        needed = {images.fingerprint for job in pack.jobs for images in job.image_sets}
+        self.runs_on_device = len(pack.trials)
+        needed = {images.fingerprint for trial in pack.trials for images in trial.image_sets}
         self._loaded = {key: data for key, data in self._loaded.items() if key in needed}
         if self.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -13,8 +13,8 @@ from mpt_sweep.runner.attempt import Attempt
 from mpt_sweep.runner.messages import Ended, Pack, Progress
 from mpt_sweep.runner.signals import StopFlag
 from mpt_sweep.runner.workbench import Workbench
-from mpt_sweep.science.accelerate import lane
 from mpt_sweep.specs.requests import Execution
+from mpt_sweep.training.accelerate import lane
 
 _PROGRESS_SECONDS = 0.25
 
@@ -50,7 +50,7 @@ def run_pack(
 ) -> bool:
     """Step the pack's runs in turn, each in its own lane. False if the worker must end."""
     bench.start_pack(pack)
-    attempts = [Attempt(job, bench, stopping) for job in pack.jobs]
+    attempts = [Attempt(trial, bench, stopping) for trial in pack.trials]
     active = {each: (each.steps(), lane(bench.device, n)) for n, each in enumerate(attempts)}
     reported, sound = time.monotonic(), True
     while active:
@@ -60,18 +60,18 @@ def run_pack(
                     next(steps)
                 continue
             except StopIteration as end:
-                ended = Ended(attempt.job.name, end.value, attempt.advanced)
+                ended = Ended(attempt.trial.name, end.value, attempt.advanced)
             except Exception as error:
                 cause = str(error) if isinstance(error, UserError) else _summary(error)
                 ended = Ended(
-                    attempt.job.name, "failed", attempt.advanced, cause, traceback.format_exc()
+                    attempt.trial.name, "failed", attempt.advanced, cause, traceback.format_exc()
                 )
             del active[attempt]
             send(ended)
             sound &= not ended.ends_worker
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
-            send(Progress({attempt.job.name: attempt.fraction for attempt in active}))
+            send(Progress({attempt.trial.name: attempt.fraction for attempt in active}))
     return sound
 
 

@@ -159,7 +159,9 @@ def with_detectors(evaluation: Evaluation, more: tuple[Component, ...]) -> Evalu
     return Evaluation(**fields | {"detectors": tuple(detectors.values())})
 
 
-class Job(Spec):
+class Trial(Spec):
+    """A run together with all that is to be measured of it: the unit of work."""
+
     run: Run
     evaluations: tuple[Evaluation, ...]
 

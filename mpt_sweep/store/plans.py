@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import model_validator
 
 from mpt_sweep import atomic
-from mpt_sweep.specs.runs import Evaluation, Job, Run
+from mpt_sweep.specs.runs import Evaluation, Run, Trial
 from mpt_sweep.store.records import Stored
 
 
@@ -26,7 +26,7 @@ class Plan(Stored):
         return self
 
     @classmethod
-    def of(cls, jobs: Sequence[Job]) -> Self:
+    def of(cls, trials: Sequence[Trial]) -> Self:
         places: dict[frozenset[str], int] = {}
         evaluations: list[Evaluation] = []
 
@@ -36,12 +36,12 @@ class Plan(Stored):
                 evaluations.append(evaluation)
             return places[key]
 
-        runs = [(job.run, tuple(map(place, job.evaluations))) for job in jobs]
+        runs = [(trial.run, tuple(map(place, trial.evaluations))) for trial in trials]
         return cls(time=time.time(), evaluations=evaluations, runs=runs)
 
-    def jobs(self) -> list[Job]:
+    def trials(self) -> list[Trial]:
         return [
-            Job(run=run, evaluations=tuple(self.evaluations[at] for at in places))
+            Trial(run=run, evaluations=tuple(self.evaluations[at] for at in places))
             for run, places in self.runs
         ]
 
@@ -51,9 +51,9 @@ def activity_folder(plan_file: Path) -> Path:
     return plan_file.with_suffix("")
 
 
-def save_plan(out_dir: Path, jobs: Sequence[Job]) -> Path:
+def save_plan(out_dir: Path, trials: Sequence[Trial]) -> Path:
     """Named by its content, so repeating a command only renews its time."""
-    plan = Plan.of(jobs)
+    plan = Plan.of(trials)
     name = hashlib.sha256(plan.model_dump_json(exclude={"time"}).encode()).hexdigest()[:12]
     path = out_dir / "plans" / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)

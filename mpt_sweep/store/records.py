@@ -16,7 +16,7 @@ class Stored(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
 
 
 class Environment(BaseModel):

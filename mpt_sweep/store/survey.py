@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.runs import Job, with_detectors
+from mpt_sweep.specs.runs import Trial, with_detectors
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import Plan
 from mpt_sweep.store.reading import Unreadable, read
@@ -12,8 +12,8 @@ from mpt_sweep.store.records import Failure, Record
 
 
 @dataclass
-class Entry:
-    job: Job
+class StoredRun:
+    trial: Trial
     folder: RunFolder
     record: Record | None = None
     failure: Failure | None = None
@@ -28,7 +28,7 @@ class Entry:
 
     @property
     def done(self) -> bool:
-        return self.record is not None and self.record.covers(self.job.keys)
+        return self.record is not None and self.record.covers(self.trial.keys)
 
     @property
     def cause(self) -> str:
@@ -37,13 +37,13 @@ class Entry:
 
 @dataclass
 class Survey:
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[StoredRun] = field(default_factory=list)
     # Damaged files that belong to no known run.
     unreadable: list[str] = field(default_factory=list)
 
 
-def look_at(out_dir: Path, job: Job) -> Entry:
-    entry = Entry(job, RunFolder.of(out_dir, job.name))
+def stored_run(out_dir: Path, trial: Trial) -> StoredRun:
+    entry = StoredRun(trial, RunFolder.of(out_dir, trial.name))
     try:
         entry.record = entry.folder.read_record()
     except Unreadable as error:
@@ -57,17 +57,17 @@ def survey(out_dir: Path) -> Survey:
     if not out_dir.is_dir():
         raise UserError(f"{out_dir} is not a folder")
     found = Survey()
-    jobs = _latest_jobs(out_dir, found.unreadable)
-    found.entries = _without_abandoned([look_at(out_dir, job) for job in jobs.values()])
+    trials = _latest_trials(out_dir, found.unreadable)
+    found.entries = _without_abandoned([stored_run(out_dir, trial) for trial in trials.values()])
     # Run folders that were copied here, or whose plan was deleted.
     for path in sorted(out_dir.glob("runs/*")):
-        if path.name in jobs:
+        if path.name in trials:
             continue
         folder = RunFolder(path)
         try:
             if record := folder.read_record():
-                job = Job(run=record.run, evaluations=record.evaluations[-1:])
-                found.entries.append(Entry(job, folder, record))
+                trial = Trial(run=record.run, evaluations=record.evaluations[-1:])
+                found.entries.append(StoredRun(trial, folder, record))
         except Unreadable as error:
             found.unreadable.append(str(error))
     if not found.entries:
@@ -79,7 +79,7 @@ def survey(out_dir: Path) -> Survey:
     return found
 
 
-def _latest_jobs(out_dir: Path, unreadable: list[str]) -> dict[str, Job]:
+def _latest_trials(out_dir: Path, unreadable: list[str]) -> dict[str, Trial]:
     """Newest first. A command's evaluation stands until later ones have named all of its runs.
 
     So trying an OOD set on one run does not take that run out of its sweep's tables.
@@ -91,17 +91,17 @@ def _latest_jobs(out_dir: Path, unreadable: list[str]) -> dict[str, Job]:
                 plans.append(plan)
         except Unreadable as error:
             unreadable.append(str(error))
-    jobs: dict[str, Job] = {}
+    trials: dict[str, Trial] = {}
     for plan in sorted(plans, key=lambda plan: -plan.time):
-        planned = plan.jobs()
-        replaced = all(job.name in jobs for job in planned)
-        for job in planned:
-            later = jobs.get(job.name)
-            jobs[job.name] = _combine(job, later, replaced) if later else job
-    return jobs
+        planned = plan.trials()
+        replaced = all(trial.name in trials for trial in planned)
+        for trial in planned:
+            later = trials.get(trial.name)
+            trials[trial.name] = _combine(trial, later, replaced) if later else trial
+    return trials
 
 
-def _combine(earlier: Job, later: Job, replaced: bool) -> Job:
+def _combine(earlier: Trial, later: Trial, replaced: bool) -> Trial:
     evaluations = {each.protocol: each for each in later.evaluations}
     for old in earlier.evaluations:
         if new := evaluations.get(old.protocol):
@@ -110,12 +110,12 @@ def _combine(earlier: Job, later: Job, replaced: bool) -> Job:
             evaluations[old.protocol] = with_detectors(new, tuple(kept))
         elif not replaced:
             evaluations[old.protocol] = old
-    return Job(run=later.run, evaluations=tuple(evaluations.values()))
+    return Trial(run=later.run, evaluations=tuple(evaluations.values()))
 
 
-def _without_abandoned(entries: list[Entry]) -> list[Entry]:
+def _without_abandoned(entries: list[StoredRun]) -> list[StoredRun]:
     """Drops the runs of code that was edited before it gave any result. Newest come first."""
-    parts = [(entry, part) for entry in entries for part in entry.job.components[:2] if part.code]
+    parts = [(entry, part) for entry in entries for part in entry.trial.components[:2] if part.code]
     fruitful = {part.key for entry, part in parts if entry.record or entry.damage}
     distinct = list({part.key: part for _, part in parts}.values())
     abandoned = {
@@ -123,5 +123,5 @@ def _without_abandoned(entries: list[Entry]) -> list[Entry]:
         for at, part in enumerate(distinct)
         if part.key not in fruitful and any(map(part.is_revision_of, distinct[:at]))
     }
-    dropped = {entry.job.name for entry, part in parts if part.key in abandoned}
-    return [entry for entry in entries if entry.job.name not in dropped]
+    dropped = {entry.trial.name for entry, part in parts if part.key in abandoned}
+    return [entry for entry in entries if entry.trial.name not in dropped]

@@ -4,21 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mpt_sweep import cost
 from mpt_sweep.launch.slurm.site import Site
-from mpt_sweep.specs import cost
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 
 # Less work than this is not worth a place in the queue and a start of Python.
 _LEAST_TASK_SECONDS = 30
 
 
-def pack(jobs: Sequence[Job], site: Site) -> list[list[int]]:
-    """Places in `jobs`. Like runs are lined up, and the line is cut into equal costs."""
-    costs = [cost.core_seconds(job) for job in jobs]
-    order = sorted(range(len(jobs)), key=lambda at: (cost.sharing_key(jobs[at]), costs[at]))
+def pack(trials: Sequence[Trial], site: Site) -> list[list[int]]:
+    """Places in `trials`. Like runs are lined up, and the line is cut into equal costs."""
+    costs = [cost.core_seconds(trial) for trial in trials]
+    order = sorted(range(len(trials)), key=lambda at: (cost.sharing_key(trials[at]), costs[at]))
     left = sum(costs)
-    wanted = len(jobs) / site.runs_per_task if site.runs_per_task else left / _LEAST_TASK_SECONDS
-    count = min(math.ceil(wanted), site.max_tasks, len(jobs))
+    wanted = len(trials) / site.runs_per_task if site.runs_per_task else left / _LEAST_TASK_SECONDS
+    count = min(math.ceil(wanted), site.max_tasks, len(trials))
     tasks: list[list[int]] = []
     room = 0.0
     for position, at in enumerate(order):

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import mpt_sweep
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 from mpt_sweep.specs.user_code import source_roots
 
 
-def freeze(jobs: Sequence[Job], destination: Path) -> None:
+def freeze(trials: Sequence[Trial], destination: Path) -> None:
     package = Path(mpt_sweep.__file__).parent
     skipped = shutil.ignore_patterns("__pycache__", "conf")
     shutil.copytree(
         package, destination / package.name, ignore=skipped, copy_function=shutil.copyfile
     )
-    targets = {part.target for job in jobs for part in job.components if part.target}
+    targets = {part.target for trial in trials for part in trial.components if part.target}
     for root in {root for target in targets for root in source_roots(target)}:
         _copy_source(root.absolute(), destination / root.name, destination)
 

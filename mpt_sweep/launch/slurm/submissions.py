@@ -9,7 +9,7 @@ from pathlib import Path
 from mpt_sweep import atomic
 from mpt_sweep.launch.slurm.queue import Queued
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.plans import Plan
 from mpt_sweep.store.reading import read
 from mpt_sweep.store.records import Failure, Stored
@@ -91,18 +91,18 @@ def job_names(submissions: list[Submission]) -> list[str]:
 
 def promised(
     submissions: list[Submission], live: list[Queued]
-) -> dict[str, list[tuple[Submission, Job]]]:
-    """By run name, the jobs that queued or running tasks hold."""
+) -> dict[str, list[tuple[Submission, Trial]]]:
+    """By run name, the trials that queued or running tasks hold."""
     tasks = {(job.name, job.index) for job in live}
     names = {job.name for job in live}
-    found: dict[str, list[tuple[Submission, Job]]] = {}
+    found: dict[str, list[tuple[Submission, Trial]]] = {}
     for submission in submissions:
         if names.isdisjoint(submission.job_names()) or not (manifest := submission.manifest()):
             continue
-        jobs = manifest.plan.jobs()
+        trials = manifest.plan.trials()
         for number, array in enumerate(manifest.arrays):
             for index, places in enumerate(array):
                 if (submission.job_name(number), index) in tasks:
                     for at in places:
-                        found.setdefault(jobs[at].name, []).append((submission, jobs[at]))
+                        found.setdefault(trials[at].name, []).append((submission, trials[at]))
     return found

@@ -26,10 +26,10 @@ from mpt_sweep.launch.slurm.submissions import (
 from mpt_sweep.launch.slurm.task import run_task
 from mpt_sweep.launch.states import owner_outside_slurm
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.claims import Claim
 from mpt_sweep.store.plans import Plan, save_plan
-from mpt_sweep.store.survey import look_at
+from mpt_sweep.store.survey import stored_run
 from mpt_sweep.terminal import note
 
 _USUAL_ARRAY_SIZE = 1001
@@ -67,14 +67,14 @@ def submitter_claim(out_dir: Path) -> Claim:
     return claim
 
 
-def preview(jobs: Sequence[Job], execution: Execution, site: Site) -> Iterator[str]:
+def preview(trials: Sequence[Trial], execution: Execution, site: Site) -> Iterator[str]:
     submission = new_submission(execution.out_dir)
     try:
         size = queue.array_size()
     except UserError:
         size = _USUAL_ARRAY_SIZE
         note(f"SLURM did not answer here, so MaxArraySize is taken to be {size}.")
-    arrays = packing.split(len(packing.pack(jobs, site)), size, site.array_parallelism)
+    arrays = packing.split(len(packing.pack(trials, site)), size, site.array_parallelism)
     ids = [f"ARRAY_{number}" for number in range(len(arrays))]
     for number, array in enumerate(arrays):
         parameters = scripts.array_parameters(site, submission, number, array, _after(array, ids))
@@ -89,7 +89,7 @@ def _after(array: packing.Array, ids: list[str]) -> list[str]:
 
 
 def submit(
-    jobs: Sequence[Job], execution: Execution, site: Site, write_report: Callable[[str], None]
+    trials: Sequence[Trial], execution: Execution, site: Site, write_report: Callable[[str], None]
 ) -> Submitted:
     out_dir = execution.out_dir
     with submitter_claim(out_dir):
@@ -101,24 +101,24 @@ def submit(
         # The queue first: a run that ends between the two looks is then seen to be done.
         live = queue.settled(job_names(earlier))
         held = promised(earlier, live)
-        waiting = [entry for job in jobs if not (entry := look_at(out_dir, job)).done]
+        waiting = [entry for trial in trials if not (entry := stored_run(out_dir, trial)).done]
         pending = [
-            entry.job
+            entry.trial
             for entry in waiting
             if not owner_outside_slurm(entry.folder)
             and not any(
-                job.keys >= entry.job.keys and not submission.saw(entry.failure)
-                for submission, job in held.get(entry.job.name, ())
+                trial.keys >= entry.trial.keys and not submission.saw(entry.failure)
+                for submission, trial in held.get(entry.trial.name, ())
             )
         ]
-        done, under_way = len(jobs) - len(waiting), len(waiting) - len(pending)
+        done, under_way = len(trials) - len(waiting), len(waiting) - len(pending)
         if not pending:
-            save_plan(out_dir, jobs)
+            save_plan(out_dir, trials)
             return Submitted(done, under_way)
         submission, tasks = new_submission(out_dir), packing.pack(pending, site)
         try:
             ids = _submit_arrays(submission, pending, tasks, execution, site)
-            save_plan(out_dir, jobs)
+            save_plan(out_dir, trials)
             others = sorted({job.parent_id for job in live if not job.name.endswith("report")})
             parameters = scripts.report_parameters(site, submission, ids + others)
             ids.append(_sbatch(submission, "report", parameters, write_report, [str(out_dir)]))
@@ -136,15 +136,15 @@ def _withdraw(submission: Submission) -> None:
 
 def _submit_arrays(
     submission: Submission,
-    jobs: Sequence[Job],
+    trials: Sequence[Trial],
     tasks: list[list[int]],
     execution: Execution,
     site: Site,
 ) -> list[str]:
     arrays = packing.split(len(tasks), queue.array_size(), site.array_parallelism)
-    snapshot.freeze(jobs, submission.code)
+    snapshot.freeze(trials, submission.code)
     places = [[tasks[at] for at in array.tasks] for array in arrays]
-    submission.write_manifest(Manifest(execution=execution, plan=Plan.of(jobs), arrays=places))
+    submission.write_manifest(Manifest(execution=execution, plan=Plan.of(trials), arrays=places))
     ids: list[str] = []
     for number, array in enumerate(arrays):
         parameters = scripts.array_parameters(site, submission, number, array, _after(array, ids))

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import submitit
 
+from mpt_sweep import cost
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.allocation import this_machine
-from mpt_sweep.launch.pool import run_jobs
+from mpt_sweep.launch.pool import run_trials
 from mpt_sweep.launch.slurm import queue
 from mpt_sweep.launch.slurm.submissions import Submission
 from mpt_sweep.runner.signals import StopFlag
-from mpt_sweep.specs import cost
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.folders import LOG_VARIABLE
-from mpt_sweep.store.survey import look_at
+from mpt_sweep.store.survey import stored_run
 from mpt_sweep.terminal import note, plural
 
 # One barren allocation may be bad luck, such as a slow file system.
@@ -39,12 +39,12 @@ def run_task(folder: str, array: int, index: int) -> None:
         manifest = submission.manifest()
         if manifest is None:
             raise TaskFailed(f"{folder} was withdrawn")
-        everything = manifest.plan.jobs()
-        jobs = [everything[at] for at in manifest.arrays[array][index]]
-        entries = [look_at(manifest.execution.out_dir, job) for job in jobs]
-        failed = {entry.job.name for entry in entries if submission.saw(entry.failure)}
-        pending = {entry.job.name for entry in entries if not entry.done} - failed
-        note(f"{plural(len(jobs), 'run')} in this task, {len(pending)} to do.")
+        everything = manifest.plan.trials()
+        trials = [everything[at] for at in manifest.arrays[array][index]]
+        entries = [stored_run(manifest.execution.out_dir, trial) for trial in trials]
+        failed = {entry.trial.name for entry in entries if submission.saw(entry.failure)}
+        pending = {entry.trial.name for entry in entries if not entry.done} - failed
+        note(f"{plural(len(trials), 'run')} in this task, {len(pending)} to do.")
         if pending:
             execution, machine = manifest.execution, this_machine(manifest.execution.device)
             if (
@@ -52,8 +52,8 @@ def run_task(folder: str, array: int, index: int) -> None:
                 and execution.device == "auto"
                 and not machine.gpus
             ):
-                _check_small_enough_for_cpu(jobs)
-            outcome = run_jobs(jobs, pending, execution, machine, stop, show_tracebacks=True)
+                _check_small_enough_for_cpu(trials)
+            outcome = run_trials(trials, pending, execution, machine, stop, show_tracebacks=True)
             failed |= outcome.failures.keys()
             if outcome.unfinished:
                 stalls = submission.logs(array) / f"{index}.stalls"
@@ -63,9 +63,9 @@ def run_task(folder: str, array: int, index: int) -> None:
         raise TaskFailed(f"{plural(len(failed), 'run')} failed: {', '.join(sorted(failed))}")
 
 
-def _check_small_enough_for_cpu(jobs: list[Job]) -> None:
+def _check_small_enough_for_cpu(trials: list[Trial]) -> None:
     problem = "this task has a GPU, but PyTorch finds none (is the driver too old for it?)"
-    if max(map(cost.core_seconds, jobs)) > _MOST_CPU_SECONDS:
+    if max(map(cost.core_seconds, trials)) > _MOST_CPU_SECONDS:
         raise TaskFailed(f"{problem}; to train on the CPU all the same, give device=cpu")
     note(f"Using the CPU: {problem}")
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.runs import Job
+from mpt_sweep.specs.runs import Trial
 
 
-def preflight(jobs: Sequence[Job]) -> None:
+def preflight(trials: Sequence[Trial]) -> None:
     """Only the fit of the parts is checked. An error inside a loss is that run's failure."""
     tried = set()
-    for job in jobs:
-        train, parts = job.run.train, job.components
+    for trial in trials:
+        train, parts = trial.run.train, trial.components
         for part in parts:
             if part.is_builtin("knn") and part.options["k"] > train.count:
                 raise UserError(f"detector.k={part.options['k']} exceeds the size of {train}")
@@ -20,7 +20,7 @@ def preflight(jobs: Sequence[Job]) -> None:
         key = (train, *(part.key for part in parts))
         if key not in tried and any(part.target or part.options.get("d") for part in parts):
             tried.add(key)
-            _try_out(job, parts[2:])
+            _try_out(trial, parts[2:])
 
 
 @contextmanager
@@ -33,13 +33,13 @@ def _blaming(what: str) -> Iterator[None]:
         raise UserError(f"{what}: {type(error).__name__}: {error}") from error
 
 
-def _try_out(job: Job, detectors: list[Component]) -> None:
+def _try_out(trial: Trial, detectors: list[Component]) -> None:
     import torch
 
-    from mpt_sweep.science.models import build_model
-    from mpt_sweep.science.objective import Objective
+    from mpt_sweep.models.networks import build_model
+    from mpt_sweep.training.objective import Objective
 
-    settings, train = job.run.settings, job.run.train
+    settings, train = trial.run.settings, trial.run.train
     sample = torch.zeros(2, 3, train.height, train.width)
     with _blaming(f"model {settings.model.name} fails on {train.height}×{train.width} images"):
         model = build_model(settings.model, train.classes, settings.seed, train.size).eval()
@@ -57,7 +57,7 @@ def _try_out(job: Job, detectors: list[Component]) -> None:
     with _blaming(f"loss {settings.loss.name} cannot be called"):
         Objective(settings).check_signature()
     for spec in detectors:
-        from mpt_sweep.science.detectors import Detector
+        from mpt_sweep.evaluation.detectors import Detector
 
         with _blaming(f"detector {spec.name} cannot be built"):
             Detector(spec, model, sample, train.classes)

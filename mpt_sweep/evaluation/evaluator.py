@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mpt_sweep.science import metrics, streams
-from mpt_sweep.science.batches import DeviceImages, inference_batch, to_input
-from mpt_sweep.science.features import Outputs
-from mpt_sweep.science.models import layout
-from mpt_sweep.science.scores import SCORES
+from mpt_sweep import streams
+from mpt_sweep.device_images import DeviceImages, inference_batch, to_input
+from mpt_sweep.evaluation import metrics
+from mpt_sweep.evaluation.features import Outputs
+from mpt_sweep.evaluation.scores import SCORES
+from mpt_sweep.models.networks import layout
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.runs import TRAIN_KEY, Evaluation, ImageSet, Run
 
 if TYPE_CHECKING:
-    from mpt_sweep.science.detectors import Detector
+    from mpt_sweep.evaluation.detectors import Detector
 
 
 Measurements = dict[str, dict[str, float]]
@@ -107,7 +108,7 @@ class Evaluator:
         inputs = self._inputs(self._run.train)
         sample = next(iter(inputs))[0][:2]
         for spec in specs:
-            from mpt_sweep.science.detectors import Detector  # seconds to import
+            from mpt_sweep.evaluation.detectors import Detector  # seconds to import
 
             self._detectors[spec.key] = Detector(spec, self._model, sample, self._run.train.classes)
         unfitted = [self._detectors[s.key] for s in specs if self._detectors[s.key].needs_fit]

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpt_sweep import streams
 from mpt_sweep.errors import UserError
-from mpt_sweep.science import streams, targets
+from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from mpt_sweep.science import accelerate, streams
-from mpt_sweep.science.batches import Batches, DeviceImages
-from mpt_sweep.science.batchnorm import batch_norms, statistics_from_first
-from mpt_sweep.science.models import build_model, layout
-from mpt_sweep.science.objective import Objective
+from mpt_sweep import streams
+from mpt_sweep.device_images import DeviceImages
+from mpt_sweep.models.networks import build_model, layout
 from mpt_sweep.specs.runs import Training
+from mpt_sweep.training import accelerate
+from mpt_sweep.training.batches import Batches
+from mpt_sweep.training.batchnorm import batch_norms, statistics_from_first
+from mpt_sweep.training.objective import Objective
 
 # The host looks at the device only this often; the step at which a run diverged is still exact.
 _STEPS_BETWEEN_CHECKS = 32

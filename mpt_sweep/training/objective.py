@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mpt_sweep import losses
 from mpt_sweep.errors import UserError
-from mpt_sweep.science import targets
+from mpt_sweep.specs import targets
 from mpt_sweep.specs.runs import Training
 
 

@@ -3,7 +3,7 @@
 import math
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.runs import ImageSet, Job, Run, Training
+from mpt_sweep.specs.runs import ImageSet, Run, Training, Trial
 
 # One core with bfloat16 on the paper's network; docs/speed.md has the measurement.
 CPU_CORE_FLOPS = 4e11
@@ -59,26 +59,26 @@ def training_flops(run: Run) -> float:
     return 3 * forward_flops(run) * images
 
 
-def _evaluation_flops(job: Job) -> float:
-    images = job.run.train.count + sum(
+def _evaluation_flops(trial: Trial) -> float:
+    images = trial.run.train.count + sum(
         each.test.count * (1 + len(each.noise_levels)) + sum(ood.count for ood in each.ood)
-        for each in job.evaluations
+        for each in trial.evaluations
     )
-    return forward_flops(job.run) * images
+    return forward_flops(trial.run) * images
 
 
 def _training_seconds(run: Run) -> float:
     return training_flops(run) / CPU_CORE_FLOPS + steps(run) * SECONDS_PER_STEP
 
 
-def core_seconds(job: Job) -> float:
-    """A rough time on one core, also the weight by which jobs are balanced."""
+def core_seconds(trial: Trial) -> float:
+    """A rough time on one core, also the weight by which trials are balanced."""
     # Evaluation is in float32, at about half the rate.
-    return _training_seconds(job.run) + 2 * _evaluation_flops(job) / CPU_CORE_FLOPS
+    return _training_seconds(trial.run) + 2 * _evaluation_flops(trial) / CPU_CORE_FLOPS
 
 
-def training_share(job: Job) -> float:
-    return _training_seconds(job.run) / core_seconds(job)
+def training_share(trial: Trial) -> float:
+    return _training_seconds(trial.run) / core_seconds(trial)
 
 
 def step_bytes(run: Run) -> float:
@@ -91,8 +91,8 @@ def step_bytes(run: Run) -> float:
     return 4 * values * min(settings.batch_size, run.train.count) * settings.images_per_example
 
 
-def data_bytes(job: Job) -> int:
-    return sum(3 * images.count * images.height * images.width for images in job.image_sets)
+def data_bytes(trial: Trial) -> int:
+    return sum(3 * images.count * images.height * images.width for images in trial.image_sets)
 
 
 def takes_fast_path(settings: Training) -> bool:
@@ -100,8 +100,8 @@ def takes_fast_path(settings: Training) -> bool:
     return settings.model.is_builtin("crelu") and settings.loss.target is None
 
 
-def sharing_key(job: Job) -> tuple[str, str, float]:
-    """Jobs with the same key share their data and their compiled code."""
-    settings = job.run.settings
+def sharing_key(trial: Trial) -> tuple[str, str, float]:
+    """Trials with the same key share their data and their compiled code."""
+    settings = trial.run.settings
     rows = settings.batch_size * settings.images_per_example
-    return job.run.train.fingerprint or settings.dataset, settings.model.key, rows
+    return trial.run.train.fingerprint or settings.dataset, settings.model.key, rows

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from mpt_sweep.data.prepare import dataset_name
 from mpt_sweep.errors import UserError, explain, suggestion
-from mpt_sweep.science import targets
+from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import BASELINE_LOSSES, LOGIT_SCORES, Component, parse_component
 from mpt_sweep.specs.requests import DataRequest, Execution
 from mpt_sweep.specs.runs import Training

@@ -8,8 +8,8 @@ from pytorch_ood import api, detector
 from torch import Tensor, nn
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.science import targets
-from mpt_sweep.science.features import Dissection, Outputs
+from mpt_sweep.evaluation.features import Dissection, Outputs
+from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 
 # Whole feature maps are large, so a detector that fits on them sees a sample of this many values.

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mpt_sweep.cli.points import Point
+from mpt_sweep import cost
 from mpt_sweep.data.cache import Cache, Split
 from mpt_sweep.data.prepare import Preparer, check_names, dataset_name
 from mpt_sweep.errors import MissingData
-from mpt_sweep.specs import cost
+from mpt_sweep.planning.points import Point
 from mpt_sweep.specs.catalogue import KNOWN_SETS
 from mpt_sweep.specs.requests import DataRequest, Execution
-from mpt_sweep.specs.runs import Evaluation, ImageSet, Job, Run, merge_evaluations
+from mpt_sweep.specs.runs import Evaluation, ImageSet, Run, Trial, merge_evaluations
 
 
 @dataclass
@@ -21,8 +21,8 @@ class _Sets:
     evaluations: dict[tuple[str, ...], Evaluation] = field(default_factory=dict)
 
 
-def make_jobs(points: Sequence[Point], execution: Execution) -> tuple[list[Job], list[str]]:
-    """The jobs, and notes on their data. In a dry run, absent sets stand in at their full size."""
+def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Trial], list[str]]:
+    """The trials, and notes on their data. In a dry run, absent sets stand in at full size."""
     preparer = Preparer(Cache(execution.cache, read_only=execution.dry_run))
     requests = dict.fromkeys(point.data for point in points)
     # What can be refused without the data is refused before any is downloaded.
@@ -33,7 +33,7 @@ def make_jobs(points: Sequence[Point], execution: Execution) -> tuple[list[Job],
             cost.check_fits(point.settings, expected.train)
     sets = {request: _prepare(request, preparer) for request in requests}
 
-    jobs: dict[str, Job] = {}
+    trials: dict[str, Trial] = {}
     for point in points:
         found, key = sets[point.data], tuple(detector.key for detector in point.detectors)
         for images in (found.train, *found.ood):
@@ -47,11 +47,11 @@ def make_jobs(points: Sequence[Point], execution: Execution) -> tuple[list[Job],
                 detectors=point.detectors,
             )
         run = Run(settings=point.settings, train=found.train)
-        earlier = jobs[run.name].evaluations if run.name in jobs else ()
-        jobs[run.name] = Job(
+        earlier = trials[run.name].evaluations if run.name in trials else ()
+        trials[run.name] = Trial(
             run=run, evaluations=merge_evaluations(*earlier, found.evaluations[key])
         )
-    return list(jobs.values()), list(dict.fromkeys(preparer.notes))
+    return list(trials.values()), list(dict.fromkeys(preparer.notes))
 
 
 def _prepare(request: DataRequest, preparer: Preparer) -> _Sets:

@@ -5,8 +5,8 @@ import re
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from mpt_sweep.cli.points import SETTINGS
 from mpt_sweep.errors import UserError, suggestion
+from mpt_sweep.planning.points import SETTINGS
 
 _KEYS = [*SETTINGS, "experiment", "model.width", "model.depth", "model.init"]
 

@@ -1,0 +1,1 @@
+"""From overrides to frozen runs. Hydra goes no further than this package."""

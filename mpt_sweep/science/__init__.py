@@ -1,1 +1,0 @@
-"""Models, training and evaluation. Knows nothing of Hydra, SLURM or the store."""
