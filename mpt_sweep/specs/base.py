@@ -2,15 +2,45 @@
 
 import hashlib
 import json
-from typing import Annotated, Any
+from functools import cache
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 
 class Spec(BaseModel):
+    """A frozen, validated value."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
+    # Fields that have a default and have been hashed since their release.
+    always_hashed: ClassVar[tuple[str, ...]] = ()
+
+    def identity(self) -> dict[str, Any]:
+        """The fields as plain data for a hash, less those that hold their default.
+
+        A field that is added later takes the released behaviour as its default, and so changes
+        no stored name.
+        """
+        defaults = _unhashed_defaults(type(self))
+        values = ((name, getattr(self, name)) for name in type(self).model_fields)
+        return {k: _plain(v) for k, v in values if k not in defaults or v != defaults[k]}
+
+
+@cache
+def _unhashed_defaults(kind: type[Spec]) -> dict[str, Any]:
+    return {
+        name: field.get_default(call_default_factory=True)
+        for name, field in kind.model_fields.items()
+        if not field.is_required() and name not in kind.always_hashed
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return value.identity() if isinstance(value, Spec) else value
 
 
 def _not_boolean(value: Any) -> Any:

@@ -11,6 +11,8 @@ from mpt_sweep.specs.base import Integer, Line, Real, Spec, digest
 
 
 class Component(Spec):
+    always_hashed = ("options", "target", "code")
+
     name: Line
     options: dict[str, Any] = Field(default_factory=dict)
     target: str | None = None

@@ -39,7 +39,7 @@ class Training(Spec):
     def name(self) -> str:
         words = (self.dataset, self.loss.name, f"a{self.alpha:g}", f"b{self.batch_size}")
         readable = "-".join(re.sub(r"[^A-Za-z0-9_.]+|^\.", "_", word)[:32] for word in words)
-        return f"{readable}-s{self.seed}-{digest(self.model_dump())}"
+        return f"{readable}-s{self.seed}-{digest(self.identity())}"
 
     def flat(self) -> dict[str, Any]:
         """Under the keys that a user overrides, such as `model.width`."""
@@ -120,7 +120,7 @@ class Evaluation(Spec):
     @cached_property
     def protocol(self) -> str:
         """Evaluations with the same protocol differ in their detectors at most."""
-        return digest(self.model_dump(exclude={"detectors"}))
+        return digest({k: v for k, v in self.identity().items() if k != "detectors"})
 
     def accuracy_key(self, noise: float = 0.0) -> str:
         return f"{self.test.fingerprint}/noise={float(noise)}"
