@@ -6,7 +6,8 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from mpt_sweep.specs.runs import Evaluation, ImageSet, Run, Training, Trial
+from mpt_sweep.specs.evaluations import Evaluation, Trial
+from mpt_sweep.specs.runs import ImageSet, Run, Training
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
 from mpt_sweep.store.records import Record

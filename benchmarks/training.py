@@ -26,9 +26,9 @@ from mpt_sweep.data.images import Images
 from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.specs.components import MPT_LOSSES
 from mpt_sweep.store.records import Record
-from mpt_sweep.training.accelerate import Replayed, lane
+from mpt_sweep.training.accelerate import Acceleration, Replayed, on_stream
 from mpt_sweep.training.batches import Batches
-from mpt_sweep.training.trainer import Speed, Trainer
+from mpt_sweep.training.trainer import Trainer
 
 # Side, classes, training images, and images evaluated in a run of the paper's grid.
 SHAPES = {
@@ -53,13 +53,15 @@ def check(record: Record, device: torch.device) -> float:
     labels = torch.arange(160).numpy() % classes
     images = Images(inputs.patches(160, side), labels, tuple(map(str, range(classes))))
     on_gpu, last = device.type == "cuda", 5
-    with lane(device, 0)():
+    with on_stream(device, 0)():
         data = DeviceImages.of(images, device)
-        speed = Speed(hardware.has_bfloat16(device), on_gpu, Replayed() if on_gpu else None)
+        speed = Acceleration(hardware.has_bfloat16(device), on_gpu, Replayed() if on_gpu else None)
         trainer = Trainer(settings, data, speed)
         for _ in range(last + 1):
             trainer.advance()
-        ours = torch.cat([v.flatten() for k, v in trainer.state().items() if "velocity" in k]).cpu()
+        ours = torch.cat(
+            [v.flatten() for k, v in trainer.state_dict().items() if "velocity" in k]
+        ).cpu()
         rows = 16 * int(settings.images_per_example)
         x = torch.empty(rows, 3, side, side, device=device, memory_format=torch.channels_last)
         y = torch.empty(16, dtype=torch.int64, device=device)

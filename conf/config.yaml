@@ -2,10 +2,11 @@ defaults:
   - _self_
   - model: crelu
   - loss: joint_ce
+  - prior: uniform
   - dataset: digits
   - detector: none
+  - measurement: none
   - experiment: null
-  - override hydra/sweeper: grid
   - override hydra/launcher: local
   - override hydra/help: mpt_sweep
 
@@ -14,13 +15,16 @@ alpha: 4
 batch_size: 64
 seed: 0
 epochs: 150
+optimizer: sgd      # or adamw
 lr: 0.01
 momentum: 0.9
 weight_decay: 0
 schedule: constant  # or cosine
+warmup: 0           # steps or, below 1, a share of all the steps
+clip: 0             # the largest norm of the gradient; 0 for no limit
 crop: 0             # pixels of padding before a random crop
 flip: false
-prior_ratio: 1      # uniform images per real image, for the joint losses
+prior_ratio: 1      # prior images per real image, for the joint losses
 precision: auto     # bf16 where the hardware has it; or bf16, fp32
 
 # Evaluation. A change here reuses the stored weights.
@@ -39,7 +43,9 @@ workers: auto
 threads: auto       # for each run on a CPU
 runs_per_gpu: auto
 compile: auto
+cuda_graph: true
 checkpoint_seconds: 60
+same_code: false    # true, or a hash: an edit to your own code changes nothing
 dry_run: false
 
 hydra:

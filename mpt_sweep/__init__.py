@@ -1,13 +1,31 @@
 """Sweeps of image classifiers trained under Maximum Probability Theorem regularisation."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["Method", "UserError", "load_model", "load_runs", "sweep"]
 
 # Loaded on first use, so that no command pays for torch or pandas unless it needs them.
-_PUBLIC = {"load_model": "mpt_sweep.inference", "load_runs": "mpt_sweep.report.collect"}
+_HOMES = {
+    "Method": "training.method",
+    "UserError": "errors",
+    "load_model": "inference",
+    "load_runs": "report.collect",
+    "sweep": "api",
+}
 
+if TYPE_CHECKING:
+    from mpt_sweep.api import sweep
+    from mpt_sweep.errors import UserError
+    from mpt_sweep.inference import load_model
+    from mpt_sweep.report.collect import load_runs
+    from mpt_sweep.training.method import Method
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in _PUBLIC:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_PUBLIC[name]), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -2,52 +2,34 @@
 
 import math
 
-from mpt_sweep.errors import UserError
-from mpt_sweep.specs.runs import ImageSet, Run, Training, Trial
+from mpt_sweep.models.entry import Network
+from mpt_sweep.specs.components import Component
+from mpt_sweep.specs.evaluations import Trial
+from mpt_sweep.specs.runs import Run, Training
+from mpt_sweep.training.entry import MethodEntry
 
 # One core with bfloat16 on the paper's network; docs/speed.md has the measurement.
 CPU_CORE_FLOPS = 4e11
 # Interpreter time, which is all that a tiny run costs.
 SECONDS_PER_STEP = 1e-3
 
-_RESNET18_FLOPS_PER_PIXEL = 1.11e9 / 32**2
-_WRN40_FLOPS_PER_PIXEL = 1.64e8 / 32**2
+_STAND_IN = Component(name="resnet18")
 
 
-def _crelu_layers(settings: Training, images: ImageSet) -> list[tuple[int, int, int]]:
-    """Input channels, output channels and output positions of each convolution."""
-    depth, width = settings.model.options["depth"], settings.model.options["width"]
-    return [
-        (
-            3 if layer == 1 else 2 * width,
-            images.classes if layer == depth else width,
-            (images.height - 2 * layer) * (images.width - 2 * layer),
-        )
-        for layer in range(1, depth + 1)
-    ]
+def _network(settings: Training) -> Network:
+    """A user's model is guessed to cost as much as ResNet-18."""
+    return Network.of(_STAND_IN if settings.model.target else settings.model)
 
 
-def check_fits(settings: Training, images: ImageSet) -> None:
-    if not settings.model.is_builtin("crelu"):
-        return
-    depth = settings.model.options["depth"]
-    side = min(images.height, images.width)
-    if side <= 2 * depth:
-        raise UserError(
-            f"{images.name} images are {images.height}×{images.width}, too small for "
-            f"model.depth={depth}, which needs {2 * depth + 1} pixels a side; "
-            f"the deepest network that fits has {(side - 1) // 2} layers"
-        )
+def images_per_example(settings: Training) -> float:
+    """Prior images included; a user's loss is assumed to want them."""
+    wants = settings.loss.target is not None or MethodEntry.of(settings.loss).uses_prior
+    return 1 + settings.prior_ratio if wants else 1
 
 
 def forward_flops(run: Run) -> float:
-    """For one image. A user's model is guessed to cost as much as ResNet-18."""
-    model, pixels = run.settings.model, run.train.height * run.train.width
-    if model.is_builtin("crelu"):
-        return sum(18 * math.prod(layer) for layer in _crelu_layers(run.settings, run.train))
-    if model.is_builtin("wrn40"):
-        return _WRN40_FLOPS_PER_PIXEL * model.options["width"] ** 2 * pixels
-    return _RESNET18_FLOPS_PER_PIXEL * pixels
+    """For one image."""
+    return _network(run.settings).forward_flops(run.train)
 
 
 def steps(run: Run) -> int:
@@ -55,7 +37,8 @@ def steps(run: Run) -> int:
 
 
 def training_flops(run: Run) -> float:
-    images = run.settings.epochs * run.train.count * run.settings.images_per_example
+    """With a step counted as three forward passes over all its images."""
+    images = run.settings.epochs * run.train.count * images_per_example(run.settings)
     return 3 * forward_flops(run) * images
 
 
@@ -83,12 +66,8 @@ def training_share(trial: Trial) -> float:
 
 def step_bytes(run: Run) -> float:
     """A generous bound on a step's working memory, as if it were all float32."""
-    settings = run.settings
-    if settings.model.is_builtin("crelu"):
-        values = sum(3 * out * area for _, out, area in _crelu_layers(settings, run.train))
-    else:
-        values = 1500 * run.train.height * run.train.width
-    return 4 * values * min(settings.batch_size, run.train.count) * settings.images_per_example
+    rows = min(run.settings.batch_size, run.train.count) * images_per_example(run.settings)
+    return 4 * _network(run.settings).activations(run.train) * rows
 
 
 def data_bytes(trial: Trial) -> int:
@@ -96,12 +75,12 @@ def data_bytes(trial: Trial) -> int:
 
 
 def takes_fast_path(settings: Training) -> bool:
-    """Whether the step is known to be safe to compile, capture and interleave."""
-    return settings.model.is_builtin("crelu") and settings.loss.target is None
+    """Whether the step is all built in, and so is safe to compile, capture and interleave."""
+    return not any(each.target for each in settings.components)
 
 
 def sharing_key(trial: Trial) -> tuple[str, str, float]:
     """Trials with the same key share their data and their compiled code."""
     settings = trial.run.settings
-    rows = settings.batch_size * settings.images_per_example
+    rows = settings.batch_size * images_per_example(settings)
     return trial.run.train.fingerprint or settings.dataset, settings.model.key, rows

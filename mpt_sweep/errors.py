@@ -14,6 +14,14 @@ class MissingData(UserError):
     """A data set is not on this machine."""
 
 
+def summary(error: BaseException) -> str:
+    """An error in one line."""
+    if isinstance(error, UserError):
+        return str(error)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     close = get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""

@@ -3,9 +3,11 @@
 import ctypes
 import platform
 import resource
-from pathlib import Path
 
 import torch
+
+from mpt_sweep import host
+from mpt_sweep.specs.components import Component
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -14,16 +16,34 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware: emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return host.has_bfloat16()
 
 
 def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else host.processor()
+
+
+def inference_layout(model: Component) -> torch.memory_format:
+    """A user's model may call .view(), which fails on channels-last tensors."""
+    return torch.contiguous_format if model.target else torch.channels_last
+
+
+def training_layout(model: Component, device: torch.device, bfloat16: bool) -> torch.memory_format:
+    """With 256-bit vectors, oneDNN's backward pass is faster on contiguous tensors."""
+    narrow = device.type == "cpu" and host.has_only_avx2() and not bfloat16
+    return torch.contiguous_format if narrow else inference_layout(model)
+
+
+def place(
+    network: torch.nn.Module,
+    model: Component,
+    device: torch.device | None,
+    layout: torch.memory_format,
+) -> None:
+    """Move a network to the device and, if it is built in, lay out its weights."""
+    network.to(device)
+    if model.target is None:
+        network.to(memory_format=layout)
 
 
 def gpu_memories() -> list[int]:

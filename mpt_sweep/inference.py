@@ -11,18 +11,21 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from mpt_sweep import hardware
 from mpt_sweep.data import files
 from mpt_sweep.data.arrays import to_rgb
 from mpt_sweep.data.images import Shape
 from mpt_sweep.device_images import inference_batch, to_input
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation.scores import SCORES
-from mpt_sweep.models.networks import build_model, layout
-from mpt_sweep.runner.tensors import read_tensors
+from mpt_sweep.models.build import build_model
+from mpt_sweep.runner.tensors import read_weights
+from mpt_sweep.specs import user_code
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.user_code import source_digest
 from mpt_sweep.store.folders import RunFolder
+from mpt_sweep.store.reading import Unreadable
 from mpt_sweep.store.records import Record
+from mpt_sweep.store.same_code import code_in_effect
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -41,6 +44,8 @@ class TrainedModel(nn.Module):
     def __init__(self, network: nn.Module, record: Record) -> None:
         super().__init__()
         self.network, self.record = network, record
+        self._layout = hardware.inference_layout(record.run.settings.model)
+        hardware.place(network, record.run.settings.model, None, self._layout)
         self.class_names = list(record.class_names)
         self.shape = Shape(record.run.train.height, record.run.train.width)
         evaluation = record.evaluations[-1]
@@ -50,7 +55,7 @@ class TrainedModel(nn.Module):
         }
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network(images.contiguous(memory_format=layout(self.record.run.settings.model)))
+        return self.network(images.contiguous(memory_format=self._layout))
 
     def preprocess(self, images: Picture | Sequence[Picture]) -> Tensor:
         """Paths, Pillow images or arrays as one batch, decoded and resized as in training.
@@ -107,10 +112,12 @@ def load_model(
                 f"this run used the model {spec.target!r}, and reading a run never imports code. "
                 "If you trust that name, pass it as --model (in Python, model=...)"
             )
-        if source_digest(spec.target) != spec.code:
+        user_code.look_again()
+        if code_in_effect(folder.path.absolute().parents[1], spec.target, [spec.code]) != spec.code:
             raise UserError(
-                f"{spec.target} has been edited since this run. Restore it or, if its weights "
-                "still apply, pass the class itself to load_model"
+                f"{spec.target} has been edited since this run. If that changes nothing, repeat "
+                f"the sweep's command with same_code={spec.code}; or else restore the code, or "
+                "pass the class itself to load_model"
             )
     factory = model if callable(model) else None
     train = record.run.train
@@ -119,7 +126,11 @@ def load_model(
     else:
         network = build_model(spec, train.classes, record.run.settings.seed, train.size, factory)
     try:
-        network.load_state_dict(read_tensors(folder.weights)[0])
+        network.load_state_dict(read_weights(folder.weights, record.weights_checksum))
+    except Unreadable as error:
+        raise Unreadable(
+            f"{error}. To train the run again, delete its record.json and repeat the sweep"
+        ) from None
     except RuntimeError as error:
         raise UserError(f"{folder.weights} does not fit the model: {error}") from None
     return TrainedModel(network, record).eval()

@@ -5,8 +5,9 @@ import torch
 from harness import digit_images
 from mpt_sweep.data.images import Images, as_rgb
 from mpt_sweep.device_images import DeviceImages
-from mpt_sweep.specs.components import parse_component
-from mpt_sweep.specs.runs import Evaluation, ImageSet, Run, Training, Trial
+from mpt_sweep.planning.components import parse_component
+from mpt_sweep.specs.evaluations import Evaluation, Trial
+from mpt_sweep.specs.runs import ImageSet, Run, Training
 
 SMALL = {"name": "crelu", "depth": 3, "width": 8, "init": "he"}
 
@@ -28,7 +29,7 @@ def training(loss="joint_ce", model=SMALL, **changes):
         "precision": "fp32",
     }
     parts = {
-        "loss": parse_component("loss", {"name": loss}),
+        "loss": parse_component("loss", loss if isinstance(loss, dict) else {"name": loss}),
         "model": parse_component("model", model),
     }
     return Training(**usual | parts | changes)

@@ -13,8 +13,9 @@ from mpt_sweep.data.images import Shape
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import metrics, scores
 from mpt_sweep.evaluation.evaluator import Evaluator, Inputs
-from mpt_sweep.specs.components import parse_component
-from mpt_sweep.training.trainer import Speed, Trainer
+from mpt_sweep.planning.components import parse_component
+from mpt_sweep.training.accelerate import Acceleration
+from mpt_sweep.training.trainer import Trainer
 from samples import digits, finish, image_set, on_device, training, trial
 
 SCORES = st.lists(st.integers(-6, 6) | st.floats(-9, 9), min_size=1, max_size=70)
@@ -41,8 +42,10 @@ def test_confident_predictions_do_not_tie():
 
 
 def test_noise_is_uniform_clamped_and_the_same_each_time():
-    data, model = on_device(digits()), training().model
-    clean, noisy, again = (next(iter(Inputs(data, model, noise=s)))[0] for s in (0, 0.3, 0.3))
+    data = on_device(digits())
+    clean, noisy, again = (
+        next(iter(Inputs(lambda: data, torch.channels_last, s)))[0] for s in (0, 0.3, 0.3)
+    )
     added = (noisy - clean)[clean.abs() < 0.7]
     assert noisy.equal(again)
     assert (noisy.min(), noisy.max()) == (-1, 1)
@@ -61,7 +64,7 @@ def sets():
 
 @pytest.fixture(scope="module")
 def model(sets):
-    return finish(Trainer(training(epochs=6), sets[TRAIN], Speed())).model.eval()
+    return finish(Trainer(training(epochs=6), sets[TRAIN], Acceleration())).model.eval()
 
 
 def inputs(data):
@@ -73,7 +76,7 @@ def evaluate(model, sets, *detectors, measured=None, load=None):
         TRAIN, TEST, (PHOTOS,), detectors=[parse_component("detector", d) for d in detectors]
     )
     measured, evaluation = {} if measured is None else measured, asked.evaluations[0]
-    list(Evaluator(model, asked.run, load or sets.get, measured).measure(evaluation))
+    list(Evaluator(model, asked.run, evaluation, measured, load or sets.get).measure())
     return {s.name: measured[evaluation.ood_key(s, PHOTOS)] for s in evaluation.scores}
 
 

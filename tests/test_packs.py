@@ -9,17 +9,18 @@ from mpt_sweep.data.cache import Cache
 from mpt_sweep.launch.allocation import Allocation
 from mpt_sweep.launch.pool import Pool
 from mpt_sweep.launch.progress import Meter
+from mpt_sweep.planning.components import parse_component
+from mpt_sweep.runner.device import WorkerDevice
 from mpt_sweep.runner.messages import Ended, Pack
-from mpt_sweep.runner.signals import StopFlag
 from mpt_sweep.runner.tensors import read_tensors
-from mpt_sweep.runner.workbench import Workbench
 from mpt_sweep.runner.worker import run_pack
-from mpt_sweep.specs.components import parse_component
+from mpt_sweep.signals import StopFlag
+from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Run, Training, Trial
+from mpt_sweep.specs.runs import Run, Training
 from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.training.accelerate import Replayed, lane
-from mpt_sweep.training.trainer import Speed, Trainer
+from mpt_sweep.training.accelerate import Acceleration, capture_cuda_graph, on_stream
+from mpt_sweep.training.trainer import Trainer
 from samples import digits, finish, on_device, training, trial
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -39,13 +40,13 @@ def make_trial(tmp_path):
 
 def run(folder, device, trials, stopping=lambda: False):
     execution, messages = Execution(out_dir=folder, cache_dir=folder.parent / "cache"), []
-    run_pack(Pack(tuple(trials)), Workbench(execution, device), messages.append, stopping)
+    run_pack(Pack(tuple(trials)), WorkerDevice(execution, device, messages.append), stopping)
     return {message.name: message.how for message in messages if isinstance(message, Ended)}
 
 
 def assert_same(first, second, each, device):
     weights = [
-        read_tensors(RunFolder.of(folder, each.name).weights)[0] for folder in (first, second)
+        read_tensors(RunFolder.of(folder, each.name).weights).tensors for folder in (first, second)
     ]
     torch.testing.assert_close(*weights, rtol=0, atol=0 if device == "cpu" else 2e-3)
 
@@ -101,8 +102,8 @@ def test_a_broken_device_does_not_take_every_run(project, make_trial):
     outcome = Pool(allocation, Execution(out_dir=project.folder), Meter(trials), False).run(
         StopFlag()
     )
-    assert 0 < len(outcome.failures) <= 3
-    assert len(project.records(".")) == 8 - len(outcome.failures)
+    assert not outcome.failures
+    assert len(project.records(".")) == 8
 
 
 @needs_gpu
@@ -110,23 +111,27 @@ def test_a_broken_device_does_not_take_every_run(project, make_trial):
 @pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 0.02), (True, 0.1)])
 def test_compiled_and_captured_steps_agree_with_eager_float32(loss, bfloat16, tolerance):
     def movement(speed):
-        with lane(torch.device("cuda:0"), 0)():
+        with on_stream(torch.device("cuda:0"), 0)():
             trainer = Trainer(
                 training(loss, lr=1e-3), on_device(digits(slice(400)), "cuda:0"), speed
             )
             start = torch.cat([weight.detach().flatten() for weight in trainer.model.parameters()])
-            assert trainer.compiled == speed.compile
             end = torch.cat([w.detach().flatten() for w in finish(trainer).model.parameters()])
             return (end - start).cpu()
 
-    exact, fast = movement(Speed()), movement(Speed(bfloat16, compile=True, replayed=Replayed()))
+    exact, fast = (
+        movement(Acceleration()),
+        movement(Acceleration(bfloat16, compile=True, capture=capture_cuda_graph)),
+    )
     assert (exact - fast).norm() / exact.norm() < tolerance
 
 
 @needs_gpu
 def test_a_step_never_waits_for_the_gpu():
     trainer = Trainer(
-        training(), on_device(digits(slice(None)), "cuda:0"), Speed(True, replayed=Replayed())
+        training(),
+        on_device(digits(slice(None)), "cuda:0"),
+        Acceleration(True, capture=capture_cuda_graph),
     )
     for _ in range(5):
         trainer.advance()

@@ -1,7 +1,5 @@
 """From overrides to specs, tasks and workers."""
 
-import importlib
-
 import pytest
 import yaml
 from hydra import compose, initialize_config_dir
@@ -15,12 +13,12 @@ from omegaconf import OmegaConf
 
 from mpt_sweep import cost
 from mpt_sweep.errors import UserError
+from mpt_sweep.installation import CONF_DIR
 from mpt_sweep.launch.allocation import Machine, allocate
 from mpt_sweep.launch.slurm import packing
 from mpt_sweep.launch.slurm.site import load_site
 from mpt_sweep.planning import grid
-from mpt_sweep.planning.config_files import CONF_DIR
-from mpt_sweep.specs import user_code
+from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.requests import Execution
 from samples import image_set, training, trial
 
@@ -78,41 +76,13 @@ def test_every_training_setting_is_part_of_the_name():
         "loss": "logit_norm",
         "model": {"name": "crelu"},
     }
+    changes |= {"optimizer": "adamw", "warmup": 5, "clip": 1, "prior": Component(name="other")}
     assert changes.keys() == type(training()).model_fields.keys()
     names = {training(**{key: value}).name for key, value in changes.items()}
     assert len(names | {training().name}) == len(changes) + 1
     assert training(alpha=2).name == training(alpha=2.0).name
     assert trial().name != trial(train=image_set(fingerprint="ab")).name
     assert "/" not in training(dataset="../../x").name
-
-
-def test_editing_what_a_target_reaches_changes_its_identity(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    (tmp_path / "own").mkdir()
-    (tmp_path / "own/__init__.py").write_text("from .nets import make")
-
-    def identity(nets, blocks="def block(): return 1"):
-        (tmp_path / "own/nets.py").write_text(f"from own_blocks import block\n{nets}")
-        (tmp_path / "own_blocks.py").write_text(blocks)
-        importlib.invalidate_caches()
-        user_code._parse.cache_clear()
-        return user_code.source_digest.__wrapped__("own.make")
-
-    original = "SIZE = 3\ndef make(): return block() * SIZE"
-    before = identity(original)
-    assert identity(f"# tidied\n{original}\n\ndef other(): pass") == before
-    assert identity(original.replace("3", "4")) != before
-    assert identity(original, "def block(): return 2") != before
-    for aside in (
-        "TABLE.update(size=3)",
-        "@register\nclass Net: size = 3",
-        "from m3 import x as block",
-    ):
-        assert identity(f"{original}\n{aside}") != identity(
-            f"{original}\n{aside.replace('3', '4')}"
-        )
-    assert user_code.source_roots("own.make") == {tmp_path / "own", tmp_path / "own_blocks.py"}
-    assert user_code.source_digest("torch.nn.Linear") is None
 
 
 def site(path=None, **typed):
@@ -214,4 +184,6 @@ def test_gpu_packs_fit_the_card_and_hold_like_runs():
     assert sizes(large(4, batch_size=256), 16) == [2, 2]
     assert sizes(large(2, batch_size=256), 4) == [1, 1]
     assert sizes(large(4), 80, cards=2) == [2, 2]
-    assert sizes([trial(model={"name": "resnet18"}, seed=seed) for seed in range(2)], 80) == [1, 1]
+    assert sizes([trial(model={"name": "resnet18"}, seed=seed) for seed in range(2)], 80) == [2]
+    own = {"_target_": "torchvision.models.alexnet"}
+    assert sizes([trial(model=own, seed=seed) for seed in range(2)], 80) == [1, 1]

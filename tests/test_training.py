@@ -3,20 +3,23 @@ import copy
 import numpy as np
 import pytest
 import torch
+import yaml
 from torch import nn
 from torch.nn import functional
+from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from mpt_sweep import cost, losses
-from mpt_sweep.models.networks import build_model
-from mpt_sweep.specs import targets
-from mpt_sweep.specs.components import Component, parse_component
-from mpt_sweep.training.accelerate import WARM_UP_STEPS, Replayed
+from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.installation import CONF_DIR
+from mpt_sweep.models.build import build_model
+from mpt_sweep.models.entry import Network
+from mpt_sweep.planning.components import parse_component
+from mpt_sweep.training.accelerate import WARM_UP_STEPS, Acceleration
 from mpt_sweep.training.batches import Batches
-from mpt_sweep.training.batchnorm import batch_norms, statistics_from_first
-from mpt_sweep.training.objective import Objective
-from mpt_sweep.training.trainer import Speed, Trainer
+from mpt_sweep.training.entry import MethodEntry, PriorEntry
+from mpt_sweep.training.trainer import Trainer
 from samples import digits, finish, image_set, on_device, training, trial
 
 
@@ -28,12 +31,12 @@ def plain_forward(weights, images):
     return functional.conv2d(images, *last).flatten(2).max(dim=2).values
 
 
-def batch_at(batches, step, priors=0):
-    real = batches.size(step)
-    inputs = torch.empty(real + priors, 3, 8, 8, memory_format=torch.channels_last)
-    labels = torch.empty(real, dtype=torch.int64)
-    batches.fill(step, inputs, labels)
-    return inputs, labels
+def batches_of(data, settings):
+    return Batches(data, settings, nn.Identity(), with_prior=True)
+
+
+def images_at(batches, step):
+    return batches.at(step).images.clone()
 
 
 def test_the_papers_network():
@@ -63,23 +66,40 @@ def test_the_cost_model_counts_what_torch_counts(name, side):
 
 
 @pytest.mark.parametrize("loss", ["conditional_ce", "joint_ce", "joint_intersection"])
-@pytest.mark.parametrize("extras", [{}, {"weight_decay": 0.01, "schedule": "cosine"}])
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {},
+        {"weight_decay": 0.01, "schedule": "cosine"},
+        {"momentum": 0, "clip": 0.3, "warmup": 0.5},
+        {"optimizer": "adamw", "lr": 1e-4, "weight_decay": 20, "warmup": 3, "schedule": "cosine"},
+    ],
+)
 def test_training_equals_a_textbook_loop(loss, extras):
     settings, data = training(loss, **extras), on_device(digits())
-    trainer, batches = Trainer(settings, data, Speed()), Batches(data, settings)
+    trainer, batches = Trainer(settings, data, Acceleration()), batches_of(data, settings)
     weights = [w.detach().double().requires_grad_() for w in trainer.model.parameters()]
-    optimiser = torch.optim.SGD(weights, 0.01, 0.9, weight_decay=settings.weight_decay)
-    schedule, summed = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 6), []
+    if settings.optimizer == "adamw":
+        optimiser = torch.optim.AdamW(weights, 1e-4, weight_decay=20)
+    else:
+        optimiser = torch.optim.SGD(weights, 0.01, settings.momentum, 0, settings.weight_decay)
+    schedules = [lr_scheduler.LinearLR(optimiser, 1 / 3 if settings.warmup else 1, total_iters=2)]
+    if settings.schedule == "cosine":
+        schedules.append(lr_scheduler.CosineAnnealingLR(optimiser, 6))
+    summed = []
     for step, real in enumerate([64, 64, 22] * 2):
-        inputs, labels = batch_at(batches, step, priors=real)
+        batch = batches.at(step)
+        inputs, labels = torch.cat([batch.images, batch.prior_images]), batch.labels
+        assert len(inputs) == 2 * real
         logits = plain_forward(weights, inputs.double())
         prior = [] if loss == "conditional_ce" else [logits[real:]]
         value = getattr(losses, loss)(logits[:real], labels, 4, *prior)
         optimiser.zero_grad()
         value.backward()
+        nn.utils.clip_grad_norm_(weights, settings.clip or float("inf"))
         optimiser.step()
         summed.append(value.item() * real)
-        if extras:
+        for schedule in schedules:
             schedule.step()
     for ours, theirs in zip(finish(trainer).model.parameters(), weights, strict=True):
         torch.testing.assert_close(ours.double(), theirs, atol=1e-5, rtol=1e-4)
@@ -92,8 +112,8 @@ def test_an_epoch_shows_each_image_once_and_seeds_pair_runs():
     images = digits()
 
     def epoch(number, **settings):
-        batches = Batches(on_device(images), training(**settings))
-        return torch.cat([batch_at(batches, 3 * number + step)[0] for step in range(3)])
+        batches = batches_of(on_device(images), training(**settings))
+        return torch.cat([images_at(batches, 3 * number + step) for step in range(3)])
 
     seen = ((epoch(0) + 1) * 127.5).round().byte().permute(0, 2, 3, 1).numpy()
     assert sorted(map(bytes, seen.reshape(150, -1))) == sorted(
@@ -105,16 +125,16 @@ def test_an_epoch_shows_each_image_once_and_seeds_pair_runs():
 
 
 def test_prior_images_are_fresh_and_uniform():
-    batches = Batches(on_device(digits()), training())
-    first, second = (batch_at(batches, step, priors=64)[0][64:] for step in (0, 1))
+    batches = batches_of(on_device(digits()), training())
+    first, second = (batches.at(step).prior_images.clone() for step in (0, 1))
     assert not (first == second).any()
     assert np.histogram(first, 4, (-1, 1))[0] / first.numel() == pytest.approx(0.25, abs=0.02)
 
 
 def test_augmentation_takes_shifted_and_mirrored_windows():
     data = on_device(digits())
-    plain, _ = batch_at(Batches(data, training()), 0)
-    moved, _ = batch_at(Batches(data, training(crop=1, flip=True)), 0)
+    plain = images_at(batches_of(data, training()), 0)
+    moved = images_at(batches_of(data, training(crop=1, flip=True)), 0)
     used = set()
     for before, after in zip(functional.pad(plain, [1] * 4, value=-1), moved, strict=True):
         windows = [
@@ -126,7 +146,7 @@ def test_augmentation_takes_shifted_and_mirrored_windows():
 
 
 def test_the_step_of_divergence_is_exact():
-    trainer = Trainer(training(batch_size=4), on_device(digits()), Speed())
+    trainer = Trainer(training(batch_size=4), on_device(digits()), Acceleration())
     for _ in range(5):
         trainer.advance()
     next(trainer.model.parameters()).data.fill_(float("nan"))
@@ -138,9 +158,9 @@ def test_bfloat16_gradients_agree_with_float32():
     def first_update(speed):
         trainer = Trainer(training(), on_device(digits()), speed)
         trainer.advance()
-        return torch.cat([v.flatten() for k, v in trainer.state().items() if "velocity" in k])
+        return torch.cat([v.flatten() for k, v in trainer.state_dict().items() if "velocity" in k])
 
-    exact, rounded = first_update(Speed()), first_update(Speed(bfloat16=True))
+    exact, rounded = first_update(Acceleration()), first_update(Acceleration(bfloat16=True))
     assert 0 < (exact - rounded).norm() / exact.norm() < 0.08
 
 
@@ -167,92 +187,35 @@ class Tape(TorchDispatchMode):
                     old.copy_(new)
 
 
-@pytest.mark.parametrize("loss", ["conditional_ce", "joint_ce", "joint_intersection", "logit_norm"])
-def test_a_step_can_be_captured_and_replayed(loss):
-    settings, data = training(loss, epochs=4, schedule="cosine", crop=1), on_device(digits())
-    tape = Tape()
+@pytest.mark.parametrize(
+    ("loss", "extras"),
+    [
+        ("conditional_ce", {}),
+        ("joint_ce", {"clip": 1}),
+        ("joint_intersection", {"optimizer": "adamw", "lr": 1e-3, "warmup": 4}),
+        ("logit_norm", {}),
+    ],
+)
+def test_a_step_can_be_captured_and_replayed(loss, extras):
+    settings = training(loss, epochs=4, schedule="cosine", crop=1, **extras)
+    data, tape = on_device(digits()), Tape()
 
     def capture(step):
-        before = copy.deepcopy(replaying.state())
+        before = copy.deepcopy(replaying.state_dict())
         with tape:
             step()
-        replaying.restore(before)  # a capture runs nothing
+        replaying.load_state_dict(before)  # a capture runs nothing
         return tape.replay
 
-    replaying = Trainer(settings, data, Speed(replayed=Replayed(capture)))
-    expected = finish(Trainer(settings, data, Speed())).state()
-    torch.testing.assert_close(finish(replaying).state(), expected, atol=0, rtol=0)
+    replaying = Trainer(settings, data, Acceleration(capture=capture))
+    expected = finish(Trainer(settings, data, Acceleration())).state_dict()
+    torch.testing.assert_close(finish(replaying).state_dict(), expected, atol=0, rtol=0)
     assert tape.calls
     assert replaying.steps > WARM_UP_STEPS + 4
 
 
-def test_batch_norm_takes_its_statistics_from_real_images_alone():
-    torch.manual_seed(0)
-    layer = nn.BatchNorm2d(3)
-    nn.init.normal_(layer.weight)
-    nn.init.normal_(layer.bias)
-    alone = copy.deepcopy(layer)
-    inputs = torch.cat([torch.randn(6, 3, 4, 4), 9 + torch.rand(3, 3, 4, 4)]).requires_grad_()
-    with statistics_from_first([layer], 6, 9):
-        outputs = layer(inputs)
-    alone(inputs[:6])
-    torch.testing.assert_close(layer.state_dict(), alone.state_dict())
-    mean = inputs[:6].mean((0, 2, 3), keepdim=True)
-    variance = ((inputs[:6] - mean) ** 2).mean((0, 2, 3), keepdim=True)
-    expected = (inputs - mean) / (variance + 1e-5).sqrt() * layer.weight[
-        :, None, None
-    ] + layer.bias[:, None, None]
-    torch.testing.assert_close(outputs, expected)
-    gradients = [torch.autograd.grad(values.sin().sum(), inputs) for values in (outputs, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["resnet18", "wrn40"])
-def test_prior_images_leave_a_resnets_running_statistics_alone(name):
-    def after_one_step(ratio):
-        settings = training(model={"name": name}, prior_ratio=ratio, batch_size=16)
-        trainer = Trainer(settings, on_device(digits()), Speed())
-        trainer.advance()
-        return [(norm.running_mean, norm.running_var) for norm in batch_norms(trainer.model)]
-
-    torch.testing.assert_close(after_one_step(1), after_one_step(0), atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.parametrize("ratio", [0, 1])
-def test_batch_norm_survives_a_last_batch_of_one(ratio):
-    settings = training(model={"name": "resnet18"}, batch_size=4, prior_ratio=ratio, epochs=1)
-    trainer = finish(Trainer(settings, on_device(digits(slice(5))), Speed()))
-    assert (trainer.step, trainer.diverged_at_step) == (2, None)
-    assert all(module.training for module in trainer.model.modules())
-
-
-class Scaled(nn.Module):
-    def __init__(self, alpha=1.0):
-        super().__init__()
-        self.alpha = alpha
-
-    def forward(self, logits, labels):
-        return self.alpha * logits.sum()
-
-
-def loosely(logits, labels, **others):
-    return others["alpha"] * logits.sum()
-
-
-@pytest.mark.parametrize("name", ["Scaled", "loosely"])
-def test_a_users_loss_gets_alpha(name):
-    loss = Component(name=name, target=f"{__name__}.{name}")
-    assert targets.loss_takes_alpha(targets.resolve(loss.target))
-    objective = Objective(training().model_copy(update={"loss": loss}))
-    assert objective(torch.ones(1, 2), torch.zeros(1)) == 8
-    assert not targets.loss_takes_alpha(nn.CrossEntropyLoss)
-
-
-@pytest.mark.parametrize("target", ["torchvision.models.resnet18", f"{__name__}.lazy"])
-def test_users_models_as_they_are_usually_written(target):
-    model = build_model(Component(name="own", target=target), 7, 0, (8, 8))
-    assert list(model.parameters())[-2].shape[0] == 7
-
-
-def lazy(num_classes):
-    return nn.Sequential(nn.Flatten(), nn.LazyLinear(num_classes))
+def test_every_entry_has_a_config_file_with_its_defaults():
+    for base in (Network, MethodEntry, PriorEntry, DetectorEntry):
+        for name, entry in base.builtins().items():
+            written = yaml.safe_load((CONF_DIR / base.kind / f"{name}.yaml").read_text())
+            assert written == {"name": name} | entry().model_dump()

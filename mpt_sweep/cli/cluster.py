@@ -11,8 +11,8 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.launch.slurm import submit as slurm
 from mpt_sweep.launch.slurm.site import Site
 from mpt_sweep.launch.states import sweep_state
+from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution, absolute
-from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.survey import stored_run
 from mpt_sweep.terminal import note, plural
 

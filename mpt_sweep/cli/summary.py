@@ -7,7 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from mpt_sweep import cost
-from mpt_sweep.specs.runs import DEMO_NOTICE, Trial, varying_settings
+from mpt_sweep.specs.evaluations import Trial
+from mpt_sweep.specs.runs import DEMO_NOTICE, varying_settings
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.survey import StoredRun, stored_run
 from mpt_sweep.terminal import columns, duration, plural

@@ -25,7 +25,7 @@ class Outputs:
         return self.maps.mean(dim=(2, 3))
 
 
-class Dissection:
+class SplitAtHead:
     """Finds a model's head: its `head` attribute, or else the last nn.Linear that it calls."""
 
     def __init__(self, model: nn.Module, sample: Tensor) -> None:

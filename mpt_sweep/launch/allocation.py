@@ -5,18 +5,19 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import psutil
-
-from mpt_sweep import cost
+from mpt_sweep import cost, host, processes
 from mpt_sweep.errors import UserError
-from mpt_sweep.launch import processes
+from mpt_sweep.gpus import Gpus
 from mpt_sweep.runner.messages import Pack
+from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Trial
+from mpt_sweep.terminal import note, plural
 
 _RUNS_PER_GPU = 4
 _GPU_SHARE = 0.6
 _WORKER_BYTES = 5e8
+# Longer runs would leave a GPU idle for days.
+_MOST_CPU_SECONDS = 3600
 # A smaller step gains nothing from a second thread.
 _THREADED_STEP_FLOPS = 2e9
 
@@ -25,7 +26,7 @@ _THREADED_STEP_FLOPS = 2e9
 class Machine:
     cores: int
     memory: int
-    gpus: dict[str, int]  # the memory of each device
+    gpus: dict[str, int]  # the free memory of each device
 
 
 @dataclass(frozen=True)
@@ -35,21 +36,28 @@ class Allocation:
     packs: list[Pack]
 
 
-def this_machine(device: str) -> Machine:
+def this_machine(device: str, trials: Sequence[Trial], *, expects_gpu: bool = False) -> Machine:
+    """What these trials can use here. Refuses to leave a card idle while long ones take the CPU."""
     from joblib import cpu_count  # respects affinity and container quotas
 
-    # Not the memory that is free now: a repeated command must divide the machine the same way.
-    cores, memory = cpu_count(only_physical_cores=True), psutil.virtual_memory().total * 3 // 4
-    # Some sites allot cores and memory without enforcing them.
+    # Some sites allot cores without enforcing them.
+    cores = cpu_count(only_physical_cores=True)
     cores = min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores)))
-    memory = min(memory, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or memory)
-    memories = [] if device == "cpu" else processes.gpu_memories()
-    gpus = {f"cuda:{index}": size for index, size in enumerate(memories)}
+    found = Gpus({}) if device == "cpu" else processes.call("mpt_sweep.gpus:find_gpus")
+    gpus, problem = found.free_memory, found.problem
     if ":" in device:
         gpus = {name: size for name, size in gpus.items() if name == device}
     if device.startswith("cuda") and not gpus:
-        raise UserError(f"device={device}, but PyTorch finds {len(memories)} GPUs here")
-    return Machine(cores, memory, gpus)
+        working = f"PyTorch finds {plural(len(found.free_memory), 'GPU')} here"
+        raise UserError(f"device={device}, but {problem or working}")
+    if expects_gpu and device == "auto" and not gpus:
+        problem = problem or "this task has a GPU, but PyTorch finds none"
+    if problem and not gpus and max(map(cost.core_seconds, trials)) > _MOST_CPU_SECONDS:
+        raise UserError(f"{problem}\nTo train on the CPU all the same, give device=cpu.")
+    if problem:
+        note(f"{'Leaving a GPU out' if gpus else 'Using the CPU'}: {problem}")
+    # Not the memory that is free now: a repeated command must divide the machine the same way.
+    return Machine(cores, host.memory() * 3 // 4, gpus)
 
 
 def allocate(

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from mpt_sweep import cost
-from mpt_sweep.specs.runs import Trial
+from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.terminal import duration, note
 
 _QUIET_SECONDS = 30
@@ -49,12 +49,12 @@ class Meter:
         self._fractions[name] = fraction
         self._show()
 
-    def end(self, name: str, how: str) -> None:
+    def end(self, name: str, how: str, cause: str = "") -> None:
         rest = self._costs[name] * (1 - self._fractions.pop(name, 0))
         self._left -= rest
         self._worked += rest if how == "finished" else 0
         self._ended += 1
-        self._show(f"{name} {how}")
+        self._show(f"{name} {how}: {cause}" if cause else f"{name} {how}")
 
     def _show(self, event: str = "") -> None:
         now, done = time.monotonic(), min(1.0, max(0.0, 1 - self._left / self._total))

@@ -6,12 +6,14 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from mpt_sweep.errors import UserError, suggestion
+from mpt_sweep.planning.components import KINDS
 from mpt_sweep.planning.points import SETTINGS
 
 _KEYS = [*SETTINGS, "experiment", "model.width", "model.depth", "model.init"]
 
 
 def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
+    """The error in a line or two, with what to write instead where that is known."""
     text = str(error).strip() or str(error.__cause__)
     first = text.partition("\n")[0]
     if isinstance(error, MissingConfigException) and error.options:
@@ -30,13 +32,15 @@ def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
     if unknown := re.match(r"Could not override '([^']+)'\.$", first):
         key = unknown[1]
         hint = "" if key in _KEYS else suggestion(key, _KEYS)
-        if (group := key.partition(".")[0]) in ("model", "loss", "detector") and "." in key:
+        if (group := key.partition(".")[0]) in KINDS and "." in key:
             return UserError(
                 f"{key} is not an option of every chosen {group}.{hint}\nSweep such a {group} in "
                 "a command of its own, with the same out_dir. "
                 f"For your own _target_, write +{key}=..."
             )
-        if "_parameters." in key:
+        if key == "method":
+            hint = " A method is chosen as loss=custom loss._target_=..."
+        elif "_parameters." in key:
             hint = f" To add an option, write +{key}=..."
         elif key.startswith("hydra.launcher."):
             hint = " SLURM settings need hydra/launcher=slurm, and --cfg hydra lists them."

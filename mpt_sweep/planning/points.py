@@ -6,62 +6,66 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from mpt_sweep import processes
 from mpt_sweep.data.prepare import dataset_name
 from mpt_sweep.errors import UserError, explain, suggestion
-from mpt_sweep.specs import targets
-from mpt_sweep.specs.components import BASELINE_LOSSES, LOGIT_SCORES, Component, parse_component
+from mpt_sweep.planning.components import KINDS, NOTHING_MORE, CodeVersions, parse_component
+from mpt_sweep.specs import user_code
+from mpt_sweep.specs.components import Component
+from mpt_sweep.specs.evaluations import ChosenMeasurement, is_reserved_column
 from mpt_sweep.specs.requests import DataRequest, Execution
-from mpt_sweep.specs.runs import Training
+from mpt_sweep.specs.runs import UNIFORM_PRIOR, Training
 from mpt_sweep.terminal import note
+from mpt_sweep.training.entry import MethodEntry
 
-SETTINGS = {*Training.model_fields, *DataRequest.model_fields, *Execution.model_fields, "detector"}
+SETTINGS = {*Training.model_fields, *DataRequest.model_fields, *Execution.model_fields, *KINDS}
 
 
 @dataclass(frozen=True)
 class Point:
+    """One point of a grid, before its data has been looked at."""
+
     settings: Training
     data: DataRequest
     detectors: tuple[Component, ...]
+    measurements: tuple[ChosenMeasurement, ...]
+
+
+@dataclass(frozen=True)
+class _Loss:
+    component: Component
+    takes_alpha: bool
+    may_use_prior: bool
 
 
 def parse_points(configs: Iterable[dict[str, Any]]) -> tuple[list[Point], Execution]:
+    """Each config as a point, and the execution settings that they must share."""
+    user_code.look_again()
     parser = _Parser()
     try:
         points = [parser.point(config) for config in configs]
     except ValidationError as error:
         raise UserError(explain(error)) from None
-    first, *others = parser.executions.values()
-    for key in Execution.model_fields:
-        if any(getattr(other, key) != getattr(first, key) for other in others):
-            raise UserError(f"{key} must be the same for all the runs of a sweep")
-    if names := sorted(
-        {p.settings.loss.name for p in points if parser.ignores_alpha(p.settings.loss)}
-    ):
-        note(f"{', '.join(names)}: α has no effect, so these runs are listed under α = 1.")
-    return points, first
+    parser.code_versions.check_all_were_found()
+    without = {each.component.name for each in parser.losses.values() if not each.takes_alpha}
+    if without:
+        note(
+            f"{', '.join(sorted(without))}: α has no effect, so these runs are listed under α = 1."
+        )
+    return points, next(iter(parser.executions.values()))
 
 
 class _Parser:
     """Most parts repeat across a grid, so each distinct one is validated once and shared."""
 
+    code_versions: CodeVersions
+
     def __init__(self) -> None:
         self.executions: dict[str, Execution] = {}
+        self.losses: dict[str, _Loss] = {}
         self._requests: dict[str, DataRequest] = {}
-        self._components: dict[str, Component] = {}
-        self._takes_alpha: dict[str, bool] = {}
-
-    def _component(self, kind: str, config: dict[str, Any]) -> Component:
-        key = f"{kind} {config.get(kind)!r}"
-        if key not in self._components:
-            self._components[key] = parse_component(kind, config.get(kind))
-        return self._components[key]
-
-    def ignores_alpha(self, loss: Component) -> bool:
-        if loss.target is None:
-            return loss.name in BASELINE_LOSSES
-        if loss.target not in self._takes_alpha:
-            self._takes_alpha[loss.target] = targets.loss_takes_alpha(targets.resolve(loss.target))
-        return "alpha" in loss.options or not self._takes_alpha[loss.target]
+        self._components: dict[str, Any] = {}
+        self._own_losses: dict[str, tuple[str, bool]] = {}
 
     def point(self, config: dict[str, Any]) -> Point:
         if "experiment" in config:
@@ -74,15 +78,80 @@ class _Parser:
             return {key: config[key] for key in kind.model_fields if key in config}
 
         if (key := repr(fields(Execution))) not in self.executions:
-            self.executions[key] = Execution(**fields(Execution))
+            self._add_execution(key, Execution(**fields(Execution)))
         if (key := repr(fields(DataRequest))) not in self._requests:
             self._requests[key] = DataRequest(**fields(DataRequest))
-        data = self._requests[key]
-        model, loss, detector = (self._component(k, config) for k in ("model", "loss", "detector"))
-        parts = {"dataset": dataset_name(data.dataset), "model": model, "loss": loss}
+        data, loss = self._requests[key], self._loss(config.get("loss"))
+        model, prior, detector, measurement = (
+            self._component(kind, config.get(kind)) for kind in KINDS if kind != "loss"
+        )
+        parts = {"dataset": dataset_name(data.dataset), "model": model, "loss": loss.component}
+        # Copies of one run under settings that it ignores would pass for independent results.
+        parts["prior"] = prior if loss.may_use_prior else UNIFORM_PRIOR
         settings = Training(**fields(Training) | parts)
-        if self.ignores_alpha(loss):
-            # Copies of one run under several α would pass for independent results.
+        if not loss.takes_alpha:
             settings = Training(**dict(settings) | {"alpha": 1})
-        detectors = () if detector.is_builtin("none", *LOGIT_SCORES) else (detector,)
-        return Point(settings, data, detectors)
+        detectors = () if detector.name in NOTHING_MORE["detector"] else (detector,)
+        return Point(settings, data, detectors, (measurement,) if measurement.target else ())
+
+    def _add_execution(self, key: str, execution: Execution) -> None:
+        if not self.executions:
+            self.code_versions = CodeVersions(execution)
+        first = next(iter(self.executions.values()), execution)
+        for name in Execution.model_fields:
+            if getattr(execution, name) != getattr(first, name):
+                raise UserError(f"{name} must be the same for all the runs of a sweep")
+        self.executions[key] = execution
+
+    def _component(self, kind: str, node: object) -> Any:
+        if (key := f"{kind} {node!r}") not in self._components:
+            component = parse_component(kind, node, self.code_versions)
+            if kind == "measurement" and component.target:
+                component = _with_scale(component)
+            self._components[key] = component
+        return self._components[key]
+
+    def _loss(self, node: Any) -> _Loss:
+        if (key := repr(node)) not in self.losses:
+            own = isinstance(node, dict) and "_target_" in node
+            self.losses[key] = self._own_loss(node) if own else self._builtin_loss(node)
+        return self.losses[key]
+
+    def _builtin_loss(self, node: object) -> _Loss:
+        entry = MethodEntry.of(loss := self._component("loss", node))
+        return _Loss(loss, entry.takes_alpha, entry.uses_prior)
+
+    def _own_loss(self, node: dict[str, Any]) -> _Loss:
+        said = node.get("takes_alpha")
+        if not isinstance(said, bool | None):
+            raise UserError(f"loss.takes_alpha={said}: must be true or false")
+        # Only `false` changes what is trained, so only that is part of a run's name.
+        node = {k: v for k, v in node.items() if k != "takes_alpha" or v is False}
+        loss = self._component("loss", node)
+        if loss.target not in self._own_losses:
+            inspect = "mpt_sweep.planning.preflight:loss_traits"
+            self._own_losses[loss.target] = processes.call(inspect, loss.target)
+        alpha, may_use_prior = self._own_losses[loss.target]
+        if alpha == "none" or "alpha" in loss.options or said is False:
+            return _Loss(loss, False, may_use_prior)
+        if alpha == "unclear" and not said:
+            raise UserError(
+                f"{loss.target} can take an alpha, which may be its own, as a focal loss's is. "
+                "If it is MPT's α, add +loss.takes_alpha=true. If not, add "
+                "+loss.takes_alpha=false, or give its value as +loss.alpha=0.25"
+            )
+        if alpha == "required" and not said:
+            note(f"{loss.name} gets MPT's α as its alpha. If that is its own, set +loss.alpha=...")
+        return _Loss(loss, True, may_use_prior)
+
+
+def _with_scale(component: Component) -> ChosenMeasurement:
+    if is_reserved_column(component.name):
+        raise UserError(f"runs.csv has a column {component.name} already; set measurement.name")
+    scale = processes.call("mpt_sweep.planning.preflight:measurement_scale", component)
+    try:
+        return ChosenMeasurement(
+            **{k: getattr(component, k) for k in Component.model_fields} | scale
+        )
+    except ValidationError as error:
+        raise UserError(explain(error, f"{component.target}.")) from None

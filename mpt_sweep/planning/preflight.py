@@ -1,26 +1,57 @@
-"""Tries the user's code on a few blank images, so that a mistake stops the sweep at its start."""
+"""Tries the user's code on a few images, so that a mistake stops the sweep at its start.
 
+All but `preflight` itself runs in a child process.
+"""
+
+import inspect
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
-from mpt_sweep.errors import UserError
+from mpt_sweep import processes
+from mpt_sweep.errors import UserError, summary
+from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.runs import Trial
+from mpt_sweep.specs.evaluations import Trial
+from mpt_sweep.specs.user_code import source_of
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 def preflight(trials: Sequence[Trial]) -> None:
-    """Only the fit of the parts is checked. An error inside a loss is that run's failure."""
-    tried = set()
+    """Check that the parts fit together. An error inside a loss is that run's failure."""
+    doubtful: dict[object, Trial] = {}
     for trial in trials:
-        train, parts = trial.run.train, trial.components
-        for part in parts:
-            if part.is_builtin("knn") and part.options["k"] > train.count:
-                raise UserError(f"detector.k={part.options['k']} exceeds the size of {train}")
+        detectors = (d for each in trial.evaluations for d in each.detectors if not d.target)
+        entries = [DetectorEntry.of(detector) for detector in detectors]
+        for entry in entries:
+            entry.check_fits(trial.run.train)
+        parts = trial.components
         # torch takes seconds to import, and the built-in parts are known to fit together.
-        key = (train, *(part.key for part in parts))
-        if key not in tried and any(part.target or part.options.get("d") for part in parts):
-            tried.add(key)
-            _try_out(trial, parts[2:])
+        if any(part.target for part in parts) or any(each.needs_trying_out for each in entries):
+            doubtful.setdefault((trial.run.train, *(part.key for part in parts)), trial)
+    if doubtful:
+        processes.call(f"{__name__}:try_out", list(doubtful.values()))
+
+
+def loss_traits(target: str) -> tuple[str, bool]:
+    """What a user's loss does with `alpha`, and whether it may use prior images."""
+    from mpt_sweep.training.build import alpha_parameter, may_use_prior
+
+    with _blaming(f"loss {target} cannot be inspected"):
+        return alpha_parameter(target), may_use_prior(target)
+
+
+def measurement_scale(spec: Component) -> dict[str, Any]:
+    """`higher_is_better` and `if_diverged`, as far as a user's measurement states them."""
+    with _blaming(f"measurement {spec.name} cannot be built"):
+        found: Any = targets.resolve(str(spec.target))
+        found = found(**spec.options) if inspect.isclass(found) else found
+    names = ("higher_is_better", "if_diverged")
+    return {name: getattr(found, name) for name in names if hasattr(found, name)}
 
 
 @contextmanager
@@ -30,34 +61,83 @@ def _blaming(what: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"{what}: {type(error).__name__}: {error}") from error
+        raise UserError(f"{what}: {summary(error)}") from error
 
 
-def _try_out(trial: Trial, detectors: list[Component]) -> None:
+def try_out(trials: Sequence[Trial]) -> None:
+    """Build each trial's parts, and call its model as evaluation and training will."""
     import torch
 
-    from mpt_sweep.models.networks import build_model
-    from mpt_sweep.training.objective import Objective
+    from mpt_sweep.evaluation.evaluator import build_measurement
+    from mpt_sweep.models.build import build_model
+    from mpt_sweep.training.build import build_method, build_prior
+    from mpt_sweep.training.method import Forward, LossOnLogits, MethodWithShortcut
 
-    settings, train = trial.run.settings, trial.run.train
-    sample = torch.zeros(2, 3, train.height, train.width)
-    with _blaming(f"model {settings.model.name} fails on {train.height}×{train.width} images"):
-        model = build_model(settings.model, train.classes, settings.seed, train.size).eval()
-        with torch.no_grad():
-            logits = model(sample)
-    if not isinstance(logits, torch.Tensor):
+    for trial in trials:
+        settings, train = trial.run.settings, trial.run.train
+        name, sample = settings.model.name, 2 * torch.rand(2, 3, *train.size) - 1
+        with _blaming(f"model {name} fails on {train.height}×{train.width} images"):
+            model = build_model(settings.model, train.classes, settings.seed, train.size)
+        with _blaming(f"loss {settings.loss.name} cannot be called"):
+            method = build_method(settings, model, train.classes)
+        with _blaming(f"prior {settings.prior.name} cannot be called"):
+            build_prior(settings.prior, settings.seed, model, torch.Generator())
+        with _blaming(f"model {name} fails in training on {train.height}×{train.width} images"):
+            forward = Forward(model, False, torch.contiguous_format, may_have_batch_norm=True)
+            outputs = forward.with_prior(sample, -sample if method.uses_prior else None)[0]
+            if isinstance(method, LossOnLogits | MethodWithShortcut):
+                _check_logits(f"in training, model {name}", outputs, train.classes)
+                _check_gradients(name, outputs, method)
+        for height, width in {images.size for images in trial.image_sets}:
+            with _blaming(f"model {name} fails on {height}×{width} images"), torch.no_grad():
+                outputs = model.eval()(torch.zeros(2, 3, height, width))
+            _check_logits(f"model {name}", outputs, train.classes)
+        for evaluation in trial.evaluations:
+            _try_detectors(evaluation.detectors, model, sample, train.classes)
+            for spec in evaluation.chosen:
+                with _blaming(f"measurement {spec.name} cannot be called"):
+                    build_measurement(spec)
+        for part in trial.components:
+            _check_imports_were_followed(part)
+
+
+def _check_logits(who: str, outputs: Any, classes: int) -> None:
+    import torch
+
+    if not isinstance(outputs, torch.Tensor):
         raise UserError(
-            f"model {settings.model.name} must return only logits, not a {type(logits).__name__}"
+            f"{who} returns a {type(outputs).__name__}, and must return only logits. Switch its "
+            "further outputs off, or train it with a Method that uses them"
         )
-    if (shape := tuple(logits.shape)) != (2, train.classes):
+    if (shape := tuple(outputs.shape)) != (2, classes):
         raise UserError(
-            f"model {settings.model.name} gives logits of shape {shape} for 2 images of "
-            f"{train.classes} classes; let it take num_classes and return batch × classes"
+            f"{who} gives logits of shape {shape} for 2 images of {classes} classes; "
+            "let it take num_classes and return batch × classes"
         )
-    with _blaming(f"loss {settings.loss.name} cannot be called"):
-        Objective(settings).check_signature()
-    for spec in detectors:
-        from mpt_sweep.evaluation.detectors import Detector
+
+
+def _check_gradients(name: str, logits: "Tensor", method: "nn.Module") -> None:
+    if logits.requires_grad:
+        logits.sum().backward()
+    elif not any(weight.requires_grad for weight in method.parameters()):
+        raise UserError(f"model {name} has no trainable parameters that its logits depend on")
+
+
+def _try_detectors(
+    specs: Sequence[Component], model: "nn.Module", sample: "Tensor", classes: int
+) -> None:
+    for spec in specs:
+        from mpt_sweep.evaluation.detector import Detector  # seconds to import
 
         with _blaming(f"detector {spec.name} cannot be built"):
-            Detector(spec, model, sample, train.classes)
+            Detector(spec, model, sample, classes)
+
+
+def _check_imports_were_followed(part: Component) -> None:
+    for module, importer in source_of(part.target).unfound.items() if part.target else ():
+        file = getattr(sys.modules.get(module), "__file__", None)
+        if file and not {"site-packages", "dist-packages"} & {*file.split("/")}:
+            raise UserError(
+                f"{importer} reaches {file} by changing sys.path, so an edit there would go "
+                "unnoticed and SLURM jobs would lack it; put its folder on PYTHONPATH"
+            )

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mpt_sweep import cost
 from mpt_sweep.data.cache import Cache, Split
 from mpt_sweep.data.prepare import Preparer, check_names, dataset_name
 from mpt_sweep.errors import MissingData
+from mpt_sweep.models.entry import Network
 from mpt_sweep.planning.points import Point
 from mpt_sweep.specs.catalogue import KNOWN_SETS
+from mpt_sweep.specs.evaluations import Evaluation, Trial, merge_evaluations
 from mpt_sweep.specs.requests import DataRequest, Execution
-from mpt_sweep.specs.runs import Evaluation, ImageSet, Run, Trial, merge_evaluations
+from mpt_sweep.specs.runs import ImageSet, Run
 
 
 @dataclass
@@ -30,14 +31,15 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
         check_names(request)
     for point in {(point.data, point.settings.model.key): point for point in points}.values():
         if expected := _expected(point.data):
-            cost.check_fits(point.settings, expected.train)
+            _check_fits(point, expected.train)
     sets = {request: _prepare(request, preparer) for request in requests}
 
     trials: dict[str, Trial] = {}
     for point in points:
-        found, key = sets[point.data], tuple(detector.key for detector in point.detectors)
+        found = sets[point.data]
+        key = tuple(part.key for part in (*point.detectors, *point.measurements))
         for images in (found.train, *found.ood):
-            cost.check_fits(point.settings, images)
+            _check_fits(point, images)
         if key not in found.evaluations:
             found.evaluations[key] = Evaluation(
                 test=found.test,
@@ -45,6 +47,7 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
                 ood_fit=point.data.ood_fit,
                 noise_levels=point.data.noise_levels,
                 detectors=point.detectors,
+                chosen=point.measurements,
             )
         run = Run(settings=point.settings, train=found.train)
         earlier = trials[run.name].evaluations if run.name in trials else ()
@@ -52,6 +55,11 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
             run=run, evaluations=merge_evaluations(*earlier, found.evaluations[key])
         )
     return list(trials.values()), list(dict.fromkeys(preparer.notes))
+
+
+def _check_fits(point: Point, images: ImageSet) -> None:
+    if point.settings.model.target is None:
+        Network.of(point.settings.model).check_fits(images)
 
 
 def _prepare(request: DataRequest, preparer: Preparer) -> _Sets:

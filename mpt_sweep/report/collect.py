@@ -12,8 +12,9 @@ import pandas as pd
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.components import LOGIT_SCORES, Component
+from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.requests import absolute
-from mpt_sweep.specs.runs import AXES, Evaluation, ImageSet, as_text
+from mpt_sweep.specs.runs import AXES, ImageSet, as_text
 from mpt_sweep.store.survey import StoredRun, survey
 
 HEADLINE = ["train_accuracy", "test_accuracy", "noise_auc", *(f"auroc_{s}" for s in LOGIT_SCORES)]
@@ -132,7 +133,7 @@ def _evaluation_settings(evaluation: Evaluation) -> dict[str, str]:
 
 
 def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -> dict[str, Any]:
-    record, scores = entry.record, {labels[score.key]: score for score in evaluation.scores}
+    record = entry.record
     outcome: dict[str, Any] = {
         "run": entry.trial.name,
         "status": entry.status,
@@ -144,7 +145,7 @@ def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -
     }
     if record is None:
         return outcome
-    figures = record.figures(evaluation, scores)
+    figures = evaluation.figures(record.measurements, labels)
     return (
         outcome
         | figures

@@ -12,7 +12,8 @@ from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.report import method
 from mpt_sweep.report.collect import Collection
 from mpt_sweep.specs.components import LOGIT_SCORES
-from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, Evaluation, ImageSet, as_text
+from mpt_sweep.specs.evaluations import Evaluation
+from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, ImageSet, as_text
 from mpt_sweep.store.survey import StoredRun
 from mpt_sweep.terminal import listed, plural
 

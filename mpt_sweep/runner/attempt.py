@@ -2,35 +2,42 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Literal
+from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
-from mpt_sweep import cost, hardware
+from mpt_sweep import atomic, cost, hardware
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation.evaluator import Evaluator
-from mpt_sweep.models.networks import build_model
-from mpt_sweep.runner.tensors import read_tensors, write_tensors
-from mpt_sweep.runner.workbench import Workbench
-from mpt_sweep.specs import user_code
-from mpt_sweep.specs.runs import Trial, merge_evaluations
+from mpt_sweep.installation import code_version
+from mpt_sweep.models.build import build_model
+from mpt_sweep.runner.device import WorkerDevice
+from mpt_sweep.runner.messages import Ending, Progress
+from mpt_sweep.runner.tensors import read_tensors, read_weights, write_tensors
+from mpt_sweep.specs.evaluations import Trial, merge_evaluations
 from mpt_sweep.store.claims import Claim, ClaimLost
 from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.store.reading import Unreadable
+from mpt_sweep.store.reading import Unreadable, read_bytes
 from mpt_sweep.store.records import Environment, Record
+from mpt_sweep.store.same_code import code_in_effect
 from mpt_sweep.terminal import note
+from mpt_sweep.training.own_state import OwnState, Unsavable
 from mpt_sweep.training.trainer import Trainer
 
-# "busy" means that another process has the run.
-Ending = Literal["finished", "diverged", "stopped", "busy"]
+_PROGRESS_SECONDS = 0.25
 
 
-class _Stopped(Exception):
-    pass
+class _Leave(BaseException):
+    """Not an Exception, since it may pass through a user's measurement."""
+
+    def __init__(self, how: Ending) -> None:
+        self.how = how
 
 
 class _History(BaseModel):
+    """What a checkpoint says of the training so far, besides the trainer's state."""
+
     seconds: float = 0
     setup_seconds: float = 0
     epoch_ends: list[float] = []
@@ -40,15 +47,22 @@ class _History(BaseModel):
 class Attempt:
     """`steps` yields between small pieces of work, so that attempts can share a device."""
 
-    def __init__(self, trial: Trial, bench: Workbench, stopping: Callable[[], bool]) -> None:
-        self.trial, self._bench, self._stopping = trial, bench, stopping
-        self._folder = RunFolder.of(bench.execution.out_dir, trial.name)
+    def __init__(self, trial: Trial, device: WorkerDevice, stopping: Callable[[], bool]) -> None:
+        self.trial, self._device, self._stopping = trial, device, stopping
+        self._folder = RunFolder.of(device.execution.out_dir, trial.name)
         self._training_share = cost.training_share(trial)
-        self._saved_at = time.monotonic()
+        self._saved_at = self._reported_at = time.monotonic()
         self._first: tuple[float, float] | None = None
+        self._own_modules: OwnState | None = None
+        self._can_checkpoint = True
         self.fraction = 0.0
         # Whether anything was stored that the next attempt need not do again.
         self.advanced = False
+
+    @property
+    def left_traces(self) -> bool:
+        """Whether the user's modules now hold something that a later run would inherit."""
+        return self._own_modules is not None and self._own_modules.changed()
 
     def steps(self) -> Generator[None, None, Ending]:
         claim = Claim.take(self._folder.path)
@@ -58,55 +72,89 @@ class Attempt:
             self._claim = claim
             try:
                 return (yield from self._complete())
-            except _Stopped:
-                return "stopped"
+            except _Leave as leaving:
+                return leaving.how
             except ClaimLost:
                 return "busy"
 
     def _complete(self) -> Generator[None, None, Ending]:
-        folder, model = self._folder, None
+        folder = self._folder
         try:
-            record = folder.read_record()
-            if record and record.covers(self.trial.keys):
-                return record.status
-            record = folder.read_draft() or record
+            published = folder.read_record()
+            if published and published.covers(self.trial.keys):
+                return published.status
+            record = folder.read_draft() or published
         except Unreadable as error:
             raise Unreadable(f"{error}. To train this run again, delete that file.") from None
         folder.failure.unlink(missing_ok=True)
-        for part in self.trial.components:
-            if part.target and user_code.source_digest(part.target) != part.code:
-                raise UserError(
-                    f"{part.target} was edited after the sweep began; repeat the command"
-                )
-        if record is None:
+        self._import_own_code()
+        model = self._stored_model(record) if record and record.status == "finished" else None
+        if record is None or (record.status == "finished" and model is None):
             record, model = yield from self._train()
-        folder.checkpoint.unlink(missing_ok=True)
-        if record.status == "finished":
-            yield from self._evaluate(record, model or self._stored_model())
+        for checkpoint in (folder.checkpoint, folder.damaged_checkpoint):
+            checkpoint.unlink(missing_ok=True)
+        if model and record.status == "finished":
+            yield from self._evaluate(record, model)
         record.evaluations = merge_evaluations(*record.evaluations, *self.trial.evaluations)
         record.metrics = record.headline(record.evaluations[-1])
+        record.format = 2
+        if published and published.weights_checksum != record.weights_checksum:
+            self._save(lambda: atomic.write(folder.replaced_record, read_bytes(folder.record)))
         self._save(lambda: folder.publish(record))
         return record.status
 
+    def _import_own_code(self) -> None:
+        own = [part for part in self.trial.components if part.target]
+        out_dir = self._device.execution.out_dir
+        for part in own:
+            if code_in_effect(out_dir, str(part.target), [part.code]) != part.code:
+                raise UserError(
+                    f"{part.target} was edited after the sweep began; repeat the command"
+                )
+        self._own_modules = OwnState.of_modules(own) if own else None
+
+    def _stored_model(self, record: Record) -> nn.Module | None:
+        try:
+            weights = read_weights(self._folder.weights, record.weights_checksum)
+        except Unreadable as error:
+            note(f"{error}, so the run is trained and measured again.")
+            return None
+        run = self.trial.run
+        model = build_model(
+            run.settings.model, run.train.classes, run.settings.seed, run.train.size
+        )
+        model.load_state_dict(weights)
+        return model
+
     def _train(self) -> Generator[None, None, tuple[Record, nn.Module]]:
         run, started = self.trial.run, time.monotonic()
-        data, speed = self._bench.load(run.train), self._bench.speed(run)
-        trainer = Trainer(run.settings, data, speed)
-        if self._stopping():
-            # The signal may have killed the compiler, and eager steps round differently.
-            raise _Stopped
+        data, acceleration = self._device.load(run.train), self._device.acceleration(run)
+        trainer = Trainer(run.settings, data, acceleration)
         history = self._resume(trainer)
         history.setup_seconds += time.monotonic() - started
         started -= history.seconds
-        if (environment := self._bench.environment(trainer, speed)) not in history.environments:
+        environment = self._device.environment(trainer, acceleration)
+        if environment not in history.environments:
             history.environments.append(environment)
 
-        def checkpoint() -> None:
+        def checkpoint() -> bool:
             history.seconds = time.monotonic() - started
-            write_tensors(self._folder.checkpoint, trainer.state(), history.model_dump_json())
+            try:
+                if self._can_checkpoint:
+                    state = trainer.state_dict()
+                    write_tensors(self._folder.checkpoint, state, history.model_dump_json())
+            except Unsavable as error:
+                self._can_checkpoint = False
+                note(
+                    f"{self.trial.name} cannot be checkpointed any more, because {error} has "
+                    "changed. Create it in __init__, as tensors, numbers or an object with "
+                    "state_dict and load_state_dict."
+                )
+            return self._can_checkpoint
 
         while True:
-            trainer.advance()
+            if not trainer.done:
+                trainer.advance()
             if trainer.epochs_done > len(history.epoch_ends):
                 history.epoch_ends.append(round(time.monotonic() - started, 3))
             if trainer.done:
@@ -121,58 +169,66 @@ class Attempt:
             train_seconds=time.monotonic() - started,
             setup_seconds=history.setup_seconds,
             epoch_ends=history.epoch_ends,
-            peak_memory_bytes=hardware.peak_memory(self._bench.device),
+            peak_memory_bytes=hardware.peak_memory(self._device.device),
             environments=history.environments,
             class_names=list(data.class_names),
         )
         self._claim.check()
         if record.status == "finished":
-            write_tensors(self._folder.weights, trainer.model.state_dict())
-        if self._folder.checkpoint.exists():
+            record.weights_checksum = write_tensors(
+                self._folder.weights, trainer.model.state_dict()
+            )
+        if self._folder.checkpoint.exists() or self._folder.record.exists():
             self._save(lambda: self._folder.write_draft(record))
         return record, trainer.model
 
     def _resume(self, trainer: Trainer) -> _History:
-        if self._folder.checkpoint.exists():
-            try:
-                state, text = read_tensors(self._folder.checkpoint)
-                history = _History.model_validate_json(text)
-                trainer.restore(state)
-                return history
-            except (Unreadable, ValidationError):
-                note(f"{self._folder.checkpoint} is damaged, so the run starts again.")
+        """An error of the file system passes through: it fails the run and keeps the checkpoint."""
+        try:
+            file = read_tensors(self._folder.checkpoint)
+            history = _History.model_validate_json(file.note)
+            trainer.load_state_dict(file.tensors)
+            return history
+        except FileNotFoundError:
+            pass
+        except (Unreadable, ValidationError):
+            self._folder.checkpoint.replace(self._folder.damaged_checkpoint)
+            note(f"{self._folder.checkpoint} is damaged, so the run starts again.")
+        except Unsavable as error:
+            note(f"{self._folder.checkpoint} lacks {error}, so the run starts again.")
         return _History()
 
-    def _stored_model(self) -> nn.Module:
-        run = self.trial.run
-        model = build_model(
-            run.settings.model, run.train.classes, run.settings.seed, run.train.size
-        )
-        model.load_state_dict(read_tensors(self._folder.weights)[0])
-        return model.to(self._bench.device)
-
     def _evaluate(self, record: Record, model: nn.Module) -> Iterator[None]:
-        started = time.monotonic() - record.evaluation_seconds
-        wanted = self.trial.keys
-        saved = (
-            len(record.measurements) if self._folder.draft.exists() or record.evaluations else -1
-        )
+        started, run = time.monotonic() - record.evaluation_seconds, self.trial.run
+        wanted, stored = self.trial.keys, record.measurements
+        saved = len(stored) if self._folder.draft.exists() or record.evaluations else -1
+        record.measured_by = sorted({*record.measured_by, code_version()})
 
         def draft() -> bool:
             nonlocal saved
-            if saved == len(record.measurements):
+            if saved == len(stored):
                 return False
             self._folder.write_draft(record)
-            saved = len(record.measurements)
+            saved = len(stored)
             return True
 
-        evaluator = Evaluator(model, self.trial.run, self._bench.load, record.measurements)
-        for evaluation in self.trial.evaluations:
-            for _ in evaluator.measure(evaluation):
-                record.evaluation_seconds = time.monotonic() - started
-                left = len(wanted - record.measurements.keys()) / len(wanted)
-                self._pause(1 - (1 - self._training_share) * left, draft)
-                yield
+        def pause() -> None:
+            record.evaluation_seconds = time.monotonic() - started
+            left = len(wanted - stored.keys()) / len(wanted)
+            self._pause(1 - (1 - self._training_share) * left, draft)
+
+        self._device.release_memory()
+        layout = hardware.inference_layout(run.settings.model)
+        hardware.place(model, run.settings.model, self._device.device, layout)
+        try:
+            for evaluation in self.trial.evaluations:
+                evaluator = Evaluator(model, run, evaluation, stored, self._device.load, pause)
+                yield from evaluator.measure()
+        except Exception:
+            # A measurement that fails must not cost the training.
+            with suppress(OSError, ClaimLost):
+                self._save(draft)
+            raise
         record.evaluation_seconds = time.monotonic() - started
 
     def _pause(self, fraction: float, save: Callable[[], bool | None]) -> None:
@@ -182,10 +238,16 @@ class Attempt:
         since, base = self._first = self._first or (now, fraction)
         if fraction > base:
             self._claim.owner.seconds_left = (now - since) * (1 - fraction) / (fraction - base)
-        if stopping or now - self._saved_at >= self._bench.execution.checkpoint_seconds:
-            self._save(save)
+        if now - self._reported_at > _PROGRESS_SECONDS:
+            self._reported_at = now
+            self._device.send(Progress({self.trial.name: fraction}))
+        if stopping or now - self._saved_at >= self._device.execution.checkpoint_seconds:
+            try:
+                self._save(save)
+            except ClaimLost:
+                raise _Leave("busy") from None
         if stopping:
-            raise _Stopped
+            raise _Leave("stopped")
 
     def _save(self, write: Callable[[], bool | None]) -> None:
         """`write` returns False if there was nothing new to store."""

@@ -1,9 +1,12 @@
 """What a pool and its workers say to each other. Free of torch, which the pool never imports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from mpt_sweep.specs.runs import Trial
+from mpt_sweep.specs.evaluations import Trial
+
+# "busy" means that another process has the run.
+Ending = Literal["finished", "diverged", "stopped", "busy", "failed"]
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,8 @@ class Pack:
 
     trials: tuple[Trial, ...]
     threads: int = 1
+    # The accelerations that have failed for this model on this device, with the causes.
+    stepped_down: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -20,14 +25,28 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Verifying:
+    """The acceleration that is being tried, or None. A worker that ends now was ended by it."""
+
+    acceleration: Literal["compile", "cuda_graph"] | None
+    cause: str = ""
+
+
+@dataclass(frozen=True)
 class Ended:
     name: str
-    how: Literal["finished", "diverged", "stopped", "busy", "failed"]
+    how: Ending
     advanced: bool = False
     cause: str = ""
     traceback: str = ""
+    fraction: float = 0
+    # The user's modules are no longer as imported, so the next run needs a fresh process.
+    left_traces: bool = False
 
     @property
     def ends_worker(self) -> bool:
         """After a failure the process cannot be trusted: CUDA errors, for one, are sticky."""
-        return self.how in ("failed", "stopped")
+        return self.how in ("failed", "stopped") or self.left_traces
+
+
+Message = Progress | Verifying | Ended

@@ -1,29 +1,93 @@
-"""Weights and checkpoints as safetensors, a format that cannot carry code."""
+"""Weights and checkpoints as safetensors, a format that cannot carry code, with a checksum."""
 
+import hashlib
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor
 
 from mpt_sweep import atomic
-from mpt_sweep.store.reading import Unreadable
+from mpt_sweep.store.reading import Unreadable, read_bytes
+
+# Format 1 has no checksum. A lost block reads as zeros, which no trained layer holds so many of.
+_LOST_BYTES = 256
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], note: str = "") -> None:
+@dataclass(frozen=True)
+class TensorFile:
+    tensors: dict[str, Tensor]
+    note: str
+    checksum: str | None  # None in format 1
+
+
+def _checksum(tensors: dict[str, Tensor], note: str) -> str:
+    content = hashlib.sha256(note.encode())
+    for name, tensor in sorted(tensors.items()):
+        content.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        content.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")
+    return content.hexdigest()
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], note: str = "") -> str:
+    """Write the file whole or not at all, and return its checksum."""
     # Copies, since safetensors refuses channels-last and tied weights.
     plain = {
         name: tensor.detach().to("cpu", copy=True).contiguous(memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    atomic.write(path, save(plain, {"note": note}))
+    checksum = _checksum(plain, note)
+    atomic.write(path, save(plain, {"sha256": checksum} | ({"note": note} if note else {})))
+    return checksum
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], str]:
+def read_tensors(path: Path) -> TensorFile:
+    """Raises `Unreadable` if the file is damaged, and an OSError if it cannot be read."""
+    content = read_bytes(path)
     try:
-        with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return tensors, (file.metadata() or {}).get("note", "")
-    except (OSError, SafetensorError) as error:
-        raise Unreadable(f"{path} is unreadable: {error}") from None
+        tensors = load(content)
+    except SafetensorError as error:
+        raise Unreadable(f"{path} is damaged ({error})") from None
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:start])
+    metadata = header.pop("__metadata__", {})
+    file = TensorFile(tensors, metadata.get("note", ""), metadata.get("sha256"))
+    if file.checksum is None and _has_lost_blocks(content[start:], header):
+        raise Unreadable(f"{path} is damaged: a part of it has become zeros")
+    if file.checksum and file.checksum != _checksum(tensors, file.note):
+        raise Unreadable(f"{path} is damaged: its content does not match its checksum")
+    return file
+
+
+def _has_lost_blocks(data: bytes, header: dict[str, dict]) -> bool:
+    """Whether zeros run from a layer's weights or velocity to the end, or fill a disk block.
+
+    A whole layer of zeros may be meant, as in one that is frozen, so a block counts only if it
+    begins or ends in the middle of a layer.
+    """
+    spans = [
+        entry["data_offsets"]
+        for name, entry in header.items()
+        if len(entry["shape"]) > 1 and (name.endswith("weight") or name.startswith("velocity."))
+    ]
+    end_of_values = len(data.rstrip(b"\0"))
+    tail = [(start, end) for start, end in spans if end - max(start, end_of_values) >= _LOST_BYTES]
+    if len(tail) > 1 or any(start + _LOST_BYTES <= end_of_values for start, _ in tail):
+        return True
+    weights = (entry["data_offsets"] for name, entry in header.items() if name.endswith("weight"))
+    layers = (data[start:end] for start, end in weights if [start, end] in spans)
+    return any(bytes(4096) in layer and layer.strip(b"\0") for layer in layers)
+
+
+def read_weights(path: Path, checksum: str | None) -> dict[str, Tensor]:
+    """The weights that a record with this checksum was measured on, or else `Unreadable`."""
+    try:
+        file = read_tensors(path)
+    except FileNotFoundError:
+        raise Unreadable(f"{path} is missing") from None
+    if file.checksum != checksum:
+        raise Unreadable(f"{path} is not the file that this run's record was measured on")
+    return file.tensors

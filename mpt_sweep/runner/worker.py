@@ -1,30 +1,25 @@
 """A worker process: runs the packs that it is sent, and ends after its first failure."""
 
-import multiprocessing
-import os
-import threading
-import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from mpt_sweep.errors import UserError
+from mpt_sweep.errors import summary
 from mpt_sweep.runner.attempt import Attempt
-from mpt_sweep.runner.messages import Ended, Pack, Progress
-from mpt_sweep.runner.signals import StopFlag
-from mpt_sweep.runner.workbench import Workbench
+from mpt_sweep.runner.device import AccelerationFailed, WorkerDevice
+from mpt_sweep.runner.messages import Ended, Pack
+from mpt_sweep.signals import StopFlag
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.training.accelerate import lane
-
-_PROGRESS_SECONDS = 0.25
+from mpt_sweep.training.accelerate import on_stream
 
 
-def serve(pool: Connection, execution: Execution, device: str) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    bench = Workbench(execution, device)
-    with StopFlag() as stopping:
+def serve(pool: Connection, execution: Execution, device_name: str) -> None:
+    """The worker's main function."""
+    device = WorkerDevice(execution, device_name, pool.send)
+    with StopFlag() as stopping, suppress(AccelerationFailed):
         while pack := _next_pack(pool):
-            if not run_pack(pack, bench, pool.send, stopping):
+            if not run_pack(pack, device, stopping):
                 break
 
 
@@ -35,46 +30,30 @@ def _next_pack(pool: Connection) -> Pack | None:
         return None
 
 
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-def run_pack(
-    pack: Pack,
-    bench: Workbench,
-    send: Callable[[Progress | Ended], None],
-    stopping: Callable[[], bool],
-) -> bool:
-    """Step the pack's runs in turn, each in its own lane. False if the worker must end."""
-    bench.start_pack(pack)
-    attempts = [Attempt(trial, bench, stopping) for trial in pack.trials]
-    active = {each: (each.steps(), lane(bench.device, n)) for n, each in enumerate(attempts)}
-    reported, sound = time.monotonic(), True
-    while active:
-        for attempt, (steps, in_lane) in list(active.items()):
-            try:
-                with in_lane():
-                    next(steps)
-                continue
-            except StopIteration as end:
-                ended = Ended(attempt.trial.name, end.value, attempt.advanced)
-            except Exception as error:
-                cause = str(error) if isinstance(error, UserError) else _summary(error)
-                ended = Ended(
-                    attempt.trial.name, "failed", attempt.advanced, cause, traceback.format_exc()
-                )
-            del active[attempt]
-            send(ended)
-            sound &= not ended.ends_worker
-        if time.monotonic() - reported > _PROGRESS_SECONDS:
-            reported = time.monotonic()
-            send(Progress({attempt.trial.name: attempt.fraction for attempt in active}))
+def run_pack(pack: Pack, device: WorkerDevice, stopping: Callable[[], bool]) -> bool:
+    """Step the pack's runs in turn, each on its own stream. False if the worker must end."""
+    device.start_pack(pack)
+    attempts = [Attempt(trial, device, stopping) for trial in pack.trials]
+    active = {each: (each.steps(), on_stream(device.device, n)) for n, each in enumerate(attempts)}
+    sound = True
+    try:
+        while active:
+            for attempt, (steps, stream) in list(active.items()):
+                name = attempt.trial.name
+                try:
+                    with stream():
+                        next(steps)
+                    continue
+                except StopIteration as end:
+                    traces = attempt.left_traces
+                    ended = Ended(name, end.value, attempt.advanced, left_traces=traces)
+                except Exception as error:
+                    cause, trace = summary(error), traceback.format_exc()
+                    ended = Ended(name, "failed", attempt.advanced, cause, trace, attempt.fraction)
+                del active[attempt]
+                device.send(ended)
+                sound &= not ended.ends_worker
+    finally:
+        for steps, _ in active.values():
+            steps.close()  # releases the claim
     return sound
-
-
-def _summary(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

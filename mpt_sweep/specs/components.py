@@ -1,16 +1,23 @@
-"""Models, losses and detectors: built in and chosen by name, or the user's by `_target_`."""
+"""The parts of a run: built in and chosen by name, or the user's, chosen by `_target_`."""
 
-from functools import cached_property
-from typing import Annotated, Any, Literal
+import pkgutil
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from mpt_sweep.errors import UserError, explain, suggestion
-from mpt_sweep.specs import user_code
-from mpt_sweep.specs.base import Integer, Line, Real, Spec, digest
+from mpt_sweep.errors import UserError, suggestion
+from mpt_sweep.specs.base import Line, Spec, digest
+
+JOINT_LOSSES = ("joint_ce", "joint_intersection")
+MPT_LOSSES = ("conditional_ce", *JOINT_LOSSES)
+LOGIT_SCORES = ("softmax", "energy", "max_energy")
 
 
 class Component(Spec):
+    """A model, loss, prior, detector or measurement, as a run stores it."""
+
     always_hashed = ("options", "target", "code")
 
     name: Line
@@ -23,94 +30,66 @@ class Component(Spec):
     def key(self) -> str:
         if self.target is None and not self.options:
             return self.name
-        return f"{self.name}-{digest(self.model_dump(), 8)}"
+        fields = {name: getattr(self, name) for name in Component.model_fields}
+        return f"{self.name}-{digest(fields, 8)}"
 
     def details(self) -> dict[str, Any]:
         """All but the name that tells this from another."""
         return self.options | ({"_target_": self.target, "code": self.code} if self.target else {})
 
     def is_revision_of(self, other: "Component") -> bool:
+        """Whether the two differ in nothing but an edit to the user's code."""
         same = (self.name, self.target, self.options) == (other.name, other.target, other.options)
         return same and self.code != other.code
 
-    def is_builtin(self, *names: str) -> bool:
-        return self.target is None and self.name in names
+
+class Entry(Spec):
+    """A built-in component. Its fields are its options; its methods build it and give its cost.
+
+    Each kind has a base class that names a package, and any subclass there that has a `name` is
+    found. Planning reads those modules, so they import torch only inside their methods.
+    """
+
+    kind: ClassVar[str]
+    package: ClassVar[str]
+    name: ClassVar[str]
+
+    @classmethod
+    def builtins(cls) -> dict[str, type[Self]]:
+        """The entries of this kind, by name."""
+        return _entries(cls)
+
+    @classmethod
+    def named(cls, name: str) -> type[Self]:
+        if name not in (entries := cls.builtins()):
+            raise UserError(f"there is no {cls.kind} named {name}.{suggestion(name, entries)}")
+        return entries[name]
+
+    @classmethod
+    def of(cls, component: Component) -> Self:
+        """The entry behind a component that has no `_target_`."""
+        key = (cls.kind, component.key)
+        if key not in _MADE:
+            _MADE[key] = cls.named(component.name)(**component.options)
+        return _MADE[key]
+
+    def component(self) -> Component:
+        return Component(name=self.name, options=self.identity())
 
 
-class _CReLU(Spec):
-    depth: Annotated[Integer, Field(ge=2, le=200)] = 12
-    width: Annotated[Integer, Field(ge=1, le=2048)] = 64
-    init: Literal["default", "he"] = "default"
+_MADE: dict[tuple[str, str], Any] = {}
 
 
-class _WideResNet(Spec):
-    width: Annotated[Integer, Field(ge=1, le=32)] = 2
-
-
-class _LabelSmoothing(Spec):
-    smoothing: Annotated[Real, Field(ge=0, lt=1)] = 0.1
-
-
-class _LogitNorm(Spec):
-    temperature: Annotated[Real, Field(gt=0)] = 0.04
-
-
-class _Odin(Spec):
-    temperature: Annotated[Real, Field(gt=0)] = 1000
-    eps: Annotated[Real, Field(ge=0)] = 0.0028
-
-
-class _Knn(Spec):
-    k: Annotated[Integer, Field(ge=1)] = 50
-
-
-class _Vim(Spec):
-    d: Annotated[Integer, Field(ge=1)] | None = None
-
-
-class _React(Spec):
-    percentile: Annotated[Real, Field(gt=0, le=1)] = 0.9
-
-
-JOINT_LOSSES = ("joint_ce", "joint_intersection")
-MPT_LOSSES = ("conditional_ce", *JOINT_LOSSES)
-BASELINE_LOSSES = ("label_smoothing", "logit_norm")
-LOGIT_SCORES = ("softmax", "energy", "max_energy")
-
-_OPTIONS: dict[str, dict[str, type[Spec]]] = {
-    "model": {"crelu": _CReLU, "resnet18": Spec, "wrn40": _WideResNet},
-    "loss": dict.fromkeys(MPT_LOSSES, Spec)
-    | {"label_smoothing": _LabelSmoothing, "logit_norm": _LogitNorm},
-    "detector": dict.fromkeys(("none", "mahalanobis", *LOGIT_SCORES), Spec)
-    | {"odin": _Odin, "knn": _Knn, "vim": _Vim, "react": _React},
-}
-
-
-# They steer hydra.utils.instantiate, which is not used: targets get plain keyword arguments.
-_HYDRA_SWITCHES = ("_partial_", "_convert_", "_recursive_")
-
-
-def parse_component(kind: str, node: object) -> Component:
-    """Validate the `model`, `loss` or `detector` node of a config, filling in defaults."""
-    if not isinstance(node, dict):
-        raise UserError(f"{kind}: {node} is not a group; choose it under defaults or as {kind}=...")
-    options = {key: value for key, value in node.items() if key not in _HYDRA_SWITCHES}
-    name, target = options.pop("name", None), options.pop("_target_", None)
-    builtin = _OPTIONS[kind]
-    try:
-        if target is None:
-            if name not in builtin:
-                raise UserError(f"there is no {kind} named {name}.{suggestion(str(name), builtin)}")
-            return Component(name=name, options=builtin[name](**options).model_dump())
-        if "'_target_':" in repr(options):
-            raise UserError(f"{kind}: a _target_ inside another is not supported; write a function")
-        name = name or str(target).rpartition(".")[2]
-        if name in builtin:
-            raise UserError(
-                f"{target} cannot share the built-in name {name}: "
-                f"use {kind}=custom {kind}._target_={target} {kind}.name=my_{name}"
-            )
-        code = user_code.source_digest(str(target))
-        return Component(name=name, options=options, target=str(target), code=code)
-    except ValidationError as error:
-        raise UserError(explain(error, f"{kind}.")) from None
+@cache
+def _entries(base: Any) -> dict[str, Any]:
+    package = import_module(base.package)
+    modules = [
+        import_module(f"{base.package}.{each.name}")
+        for each in pkgutil.iter_modules(package.__path__)
+    ]
+    classes = (each for module in modules for each in vars(module).values())
+    return {
+        vars(each)["name"]: each
+        for each in classes
+        if isinstance(each, type) and issubclass(each, base) and "name" in vars(each)
+    }

@@ -71,6 +71,9 @@ class Execution(Spec):
     threads: AutoCount = None
     runs_per_gpu: AutoCount = None
     compile: Annotated[Literal[True, False] | None, BeforeValidator(_auto_is_none)] = None
+    cuda_graph: Annotated[bool, BeforeValidator(lambda value: value == "auto" or value)] = True
+    # True, or hashes of the user's code that its present state is to count as.
+    same_code: Annotated[bool, Field(strict=True)] | Lines = False
     checkpoint_seconds: Annotated[Real, Field(ge=0)] = 60
     dry_run: bool = False
 

@@ -5,14 +5,15 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from mpt_sweep.errors import UserError
+from mpt_sweep.errors import UserError, summary
 
 
 def resolve(target: str) -> Callable[..., Any]:
+    """Import the class or function of this dotted name."""
     try:
         found = pkgutil.resolve_name(target)
     except Exception as error:  # importing runs the user's code
-        raise UserError(f"_target_={target} cannot be imported: {error!r}") from error
+        raise UserError(f"_target_={target} cannot be imported: {summary(error)}") from error
     if not callable(found):
         raise UserError(f"_target_={target} is not a class or a function")
     return found
@@ -35,8 +36,8 @@ def accepts(function: Callable[..., Any], name: str) -> bool:
     return name in found or any(each.kind is each.VAR_KEYWORD for each in found.values())
 
 
-def loss_takes_alpha(function: Callable[..., Any]) -> bool:
-    if not inspect.isclass(function):
-        return accepts(function, "alpha")
-    call = getattr(function, "forward", function.__call__)
-    return "alpha" in parameters(function) or accepts(call, "alpha")
+def wanted(function: Callable[..., Any], **offered: Any) -> dict[str, Any]:
+    """Those of the offered arguments that it names and has no value of its own for."""
+    found = signature(function).parameters
+    lacking = (name for name, p in found.items() if p.default is p.empty or p.default is None)
+    return {name: offered[name] for name in lacking if name in offered}

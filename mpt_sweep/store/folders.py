@@ -27,6 +27,16 @@ class RunFolder:
         return self.path / "checkpoint.safetensors"
 
     @property
+    def damaged_checkpoint(self) -> Path:
+        """Where a checkpoint that failed its checksum lies until the run has finished."""
+        return self.path / "damaged_checkpoint.safetensors"
+
+    @property
+    def replaced_record(self) -> Path:
+        """The record of weights that were lost, once the run has been trained again."""
+        return self.path / "replaced_record.json"
+
+    @property
     def weights(self) -> Path:
         return self.path / "weights.safetensors"
 

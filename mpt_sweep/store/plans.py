@@ -9,7 +9,8 @@ from typing import Self
 from pydantic import model_validator
 
 from mpt_sweep import atomic
-from mpt_sweep.specs.runs import Evaluation, Run, Trial
+from mpt_sweep.specs.evaluations import Evaluation, Trial
+from mpt_sweep.specs.runs import Run
 from mpt_sweep.store.records import Stored
 
 

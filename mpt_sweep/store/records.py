@@ -1,25 +1,24 @@
 """The stored account of one run."""
 
-from statistics import fmean
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.runs import TRAIN_KEY, Evaluation, Run
-
-OOD_METRICS = ("auroc", "fpr95", "aupr")
+from mpt_sweep.specs.evaluations import Evaluation
+from mpt_sweep.specs.runs import Run
 
 
 class Stored(BaseModel):
     """A file that later releases must still read: change its layout only with a migration."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings")
 
     format: Literal[1, 2] = 2
 
 
 class Environment(BaseModel):
+    """How a part of the training ran."""
+
     versions: dict[str, str]
     hardware: str
     precision: Literal["bf16", "fp32"]
@@ -27,9 +26,15 @@ class Environment(BaseModel):
     compiled: bool
     cuda_graph: bool
     runs_on_device: int
+    # Whether the backward pass could leave out prior images of negligible weight.
+    sampled_prior: bool = False
+    # Why compilation or CUDA graphs were given up, if they were.
+    stepped_down: dict[str, str] = Field(default_factory=dict)
 
 
 class Record(Stored):
+    """The result of a run: how it was trained, and all that has been measured of it."""
+
     status: Literal["finished", "diverged"]
     run: Run
     # The headline figures of the last evaluation, for whoever opens the file.
@@ -46,44 +51,27 @@ class Record(Stored):
     # One for each different way in which a part of the training ran.
     environments: list[Environment]
     class_names: list[str]
+    # None in format 1, and for a diverged run.
+    weights_checksum: str | None = None
     curves: dict[str, list[float]]
     evaluations: tuple[Evaluation, ...] = ()
     measurements: dict[str, dict[str, float]] = Field(default_factory=dict)
+    measured_by: list[str] = Field(default_factory=list)
 
     def covers(self, keys: frozenset[str]) -> bool:
         """Whether nothing among these measurements is left to do."""
         return self.status == "diverged" or self.measurements.keys() >= keys
 
-    def figures(self, evaluation: Evaluation, scores: dict[str, Component]) -> dict[str, float]:
-        """Flat metrics. A mean is left out unless everything under it has been measured."""
-        figures: dict[str, float] = {}
-
-        def add(name: str, key: str, field: str) -> float | None:
-            if key in self.measurements:
-                figures[name] = self.measurements[key][field]
-            return figures.get(name)
-
-        def add_mean(name: str, parts: list[float | None]) -> None:
-            if parts and None not in parts:
-                figures[name] = fmean(part for part in parts if part is not None)
-
-        add("train_accuracy", TRAIN_KEY, "accuracy")
-        add("test_accuracy", evaluation.accuracy_key(), "accuracy")
-        noisy = [
-            add(f"noise_accuracy@{level:g}", evaluation.accuracy_key(level), "accuracy")
-            for level in evaluation.noise_levels
-        ]
-        add_mean("noise_auc", noisy)
-        for label, score in scores.items():
-            keys = {images.name: evaluation.ood_key(score, images) for images in evaluation.ood}
-            for metric in OOD_METRICS:
-                name = f"{metric}_{label}"
-                add_mean(name, [add(f"{name}@{ood}", key, metric) for ood, key in keys.items()])
-        return figures
-
     def headline(self, evaluation: Evaluation) -> dict[str, float]:
-        figures = self.figures(evaluation, {score.name: score for score in evaluation.scores})
+        """An evaluation's figures, without the parts of its means."""
+        figures = evaluation.figures(self.measurements)
         return {name: value for name, value in figures.items() if "@" not in name}
+
+    @property
+    def made_by(self) -> list[str]:
+        """Each version of mpt-sweep that trained or measured a part of this run."""
+        trained = (each.versions.get("mpt-sweep", "") for each in self.environments)
+        return sorted({*trained, *self.measured_by})
 
     def at_chance(self, test_accuracy: float) -> bool:
         """Less than a fiftieth of the way from guessing to perfection."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.runs import Trial, with_detectors
+from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import Plan
 from mpt_sweep.store.reading import Unreadable, read
@@ -105,9 +105,7 @@ def _combine(earlier: Trial, later: Trial, replaced: bool) -> Trial:
     evaluations = {each.protocol: each for each in later.evaluations}
     for old in earlier.evaluations:
         if new := evaluations.get(old.protocol):
-            # Not those whose code has been edited since.
-            kept = (d for d in old.detectors if not any(map(d.is_revision_of, new.detectors)))
-            evaluations[old.protocol] = with_detectors(new, tuple(kept))
+            evaluations[old.protocol] = new.after(old)
         elif not replaced:
             evaluations[old.protocol] = old
     return Trial(run=later.run, evaluations=tuple(evaluations.values()))
@@ -115,7 +113,12 @@ def _combine(earlier: Trial, later: Trial, replaced: bool) -> Trial:
 
 def _without_abandoned(entries: list[StoredRun]) -> list[StoredRun]:
     """Drops the runs of code that was edited before it gave any result. Newest come first."""
-    parts = [(entry, part) for entry in entries for part in entry.trial.components[:2] if part.code]
+    parts = [
+        (entry, part)
+        for entry in entries
+        for part in entry.trial.run.settings.components
+        if part.code
+    ]
     fruitful = {part.key for entry, part in parts if entry.record or entry.damage}
     distinct = list({part.key: part for _, part in parts}.values())
     abandoned = {

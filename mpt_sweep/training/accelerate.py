@@ -1,83 +1,81 @@
 """Compilation, CUDA graphs and streams: the device-specific speed behind the one training loop."""
 
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from mpt_sweep.terminal import note
+from mpt_sweep.training.method import run_model
 
-Forward = Callable[[nn.Module, Tensor], Tensor]
+Step = Callable[[], None]
 
 # A capture cannot contain cuDNN's search for kernels, nor Triton's.
 WARM_UP_STEPS = 3
 
 
-def eager(model: nn.Module, inputs: Tensor) -> Tensor:
-    return model(inputs)
+@dataclass(frozen=True)
+class Acceleration:
+    """How a run's steps are made fast. None of it changes a result by more than rounding."""
+
+    bfloat16: bool = False
+    # Whether a method's shortcut may be taken.
+    shortcuts: bool = False
+    compile: bool = False
+    # Records a step without running it, and returns what replays it.
+    capture: Callable[[Step], Step] | None = None
 
 
 @cache
-def _compiled() -> Forward:
+def compiled_model_call() -> Callable[..., Any]:
     """The weights are inputs and the loss is outside, so only a new shape compiles again."""
     from torch._dynamo import config
 
     config.recompile_limit = 256
-    return torch.compile(eager, dynamic=False)
+    return torch.compile(run_model, dynamic=False, fullgraph=True)
 
 
-_compiler_works = True
-
-
-def compiled_if_possible(trial: Callable[[Forward], object]) -> Forward:
-    """`trial` must run forward and backward, since each is compiled on first use."""
-    global _compiler_works
-    if _compiler_works:
-        try:
-            trial(_compiled())
-            return _compiled()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a missing compiler surfaces as many types
-            _compiler_works = False
-            note(f"Continuing without compilation: {str(error).strip().partition(chr(10))[0]}")
-    return eager
-
-
-def capture_cuda_graph(step: Callable[[], None]) -> Callable[[], None]:
+def capture_cuda_graph(step: Step) -> Step:
     """Record `step` without running it. Each graph has a memory pool of its own."""
     graph = torch.cuda.CUDAGraph()
     current = torch.cuda.current_stream()
     stream = None if current == torch.cuda.default_stream() else current
-    with torch.cuda.graph(graph, stream=stream):
-        step()
+    # Destroying a finished run's graph in the middle of a capture would break the capture.
+    collecting = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+    finally:
+        if collecting:
+            gc.enable()
     return graph.replay
 
 
 class Replayed:
     """A step on fixed tensors: run as it is a few times, then captured once and replayed."""
 
-    def __init__(
-        self, capture: Callable[[Callable[[], None]], Callable[[], None]] = capture_cuda_graph
-    ) -> None:
+    def __init__(self, capture: Callable[[Step], Step] | None) -> None:
         self._capture = capture
         self._calls = 0
-        self._replay: Callable[[], None] | None = None
+        self._replay: Step | None = None
 
-    def __call__(self, step: Callable[[], None]) -> None:
+    def __call__(self, step: Step) -> None:
         self._calls += 1
-        if self._calls == WARM_UP_STEPS + 1:
+        if self._capture and self._calls == WARM_UP_STEPS + 1:
             self._replay = self._capture(step)
         (self._replay or step)()
 
 
 @cache
-def lane(device: torch.device, number: int) -> Callable[[], AbstractContextManager[object]]:
-    """Work queued in different lanes of a GPU can overlap.
+def on_stream(device: torch.device, number: int) -> Callable[[], AbstractContextManager[object]]:
+    """A context in which work goes to a numbered CUDA stream, and can overlap the others' work.
 
-    Lanes are reused, since the allocator keeps freed memory for the stream that had it.
+    Streams are reused, since the allocator keeps freed memory for the stream that had it.
     """
     if device.type != "cuda":
         return nullcontext

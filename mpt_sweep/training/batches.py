@@ -4,44 +4,78 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from mpt_sweep import streams
 from mpt_sweep.device_images import DeviceImages, to_input
+from mpt_sweep.errors import UserError
 from mpt_sweep.specs.runs import Training
+from mpt_sweep.training.build import build_prior
+from mpt_sweep.training.method import Batch
 
 
 class Batches:
-    """Any step's batch can be made without making those before it."""
+    """Makes any step's batch without making those before it, always in the same memory."""
 
-    def __init__(self, data: DeviceImages, settings: Training) -> None:
+    def __init__(
+        self, data: DeviceImages, settings: Training, model: nn.Module, *, with_prior: bool
+    ) -> None:
         self._data, self._settings = data, settings
-        self._device = data.pixels.device
-        self._generator = torch.Generator(self._device)
+        self._device = device = data.pixels.device
+        self._generator = torch.Generator(device)
         self._prior_seed = streams.torch_seed("prior", settings.seed)
+        self._prior_ratio = settings.prior_ratio if with_prior else 0
         self._epoch = -1
         self.per_epoch = math.ceil(len(data) / settings.batch_size)
+        self.draw_prior = build_prior(settings.prior, settings.seed, model, self._generator)
+        # Uniform on [0, 1) and new at each step, for a method's shortcut.
+        self.draw = torch.zeros((), device=device)
 
-    def size(self, step: int) -> int:
-        batch = self._settings.batch_size
-        return min(batch, len(self._data) - step % self.per_epoch * batch)
+        # Noise fills memory in order, so this must not follow the device's choice of layout.
+        layout = torch.contiguous_format if settings.model.target else torch.channels_last
+        real, shape = min(settings.batch_size, len(data)), (3, *data.pixels.shape[1:3])
+        images, prior = (
+            torch.empty(count, *shape, device=device, memory_format=layout)
+            for count in (real, self._prior_count(real))
+        )
+        labels = torch.empty(real, dtype=torch.int64, device=device)
+        self.full = Batch(images, labels, prior if len(prior) else None)
 
-    def fill(self, step: int, inputs: Tensor, labels: Tensor) -> None:
-        """Write the real images into the first rows of `inputs`, and prior images after them."""
+    def _prior_count(self, real: int) -> int:
+        # Rounded first, since 0.1 × 30 is a little over 3.
+        return math.ceil(round(self._prior_ratio * real, 6))
+
+    def at(self, step: int) -> Batch:
+        """The batch of this step: `full` itself, unless it is the short one that ends an epoch."""
         epoch, position = divmod(step, self.per_epoch)
         if epoch != self._epoch:
             self._draw_epoch(epoch)
-        start = position * self._settings.batch_size
-        rows = slice(start, start + len(labels))
+        start, batch = position * self._settings.batch_size, self.full
+        if (real := len(self._data) - start) < len(batch.labels):
+            prior = batch.prior_images
+            prior = None if prior is None else prior[: self._prior_count(real)]
+            batch = Batch(batch.images[:real], batch.labels[:real], prior)
+        rows = slice(start, start + len(batch.labels))
         pixels = self._data.pixels.index_select(0, self._order[rows])
         if self._settings.crop or self._settings.flip:
             pixels = self._augment(pixels, self._moves[rows])
-        inputs[: len(labels)] = to_input(pixels)
-        torch.index_select(self._data.labels, 0, self._order[rows], out=labels)
-        if len(inputs) > len(labels):
-            self._generator.manual_seed(self._prior_seed + step)
-            inputs[len(labels) :].uniform_(-1, 1, generator=self._generator)
+        batch.images.copy_(to_input(pixels))
+        torch.index_select(self._data.labels, 0, self._order[rows], out=batch.labels)
+        if batch.prior_images is not None:
+            self._fill_prior(step, batch.prior_images)
+        return batch
+
+    def _fill_prior(self, step: int, blank: Tensor) -> None:
+        self._generator.manual_seed(self._prior_seed + step)
+        # Detached, so that a prior that takes gradients leaves no mark on the batch's own tensor.
+        drawn = self.draw_prior(blank.detach())
+        if not isinstance(drawn, Tensor) or drawn.shape != blank.shape:
+            name, shape = self._settings.prior.name, tuple(blank.shape)
+            raise UserError(f"prior {name} must return a tensor of its argument's shape, {shape}")
+        if drawn.data_ptr() != blank.data_ptr():
+            blank.copy_(drawn.detach())
+        self.draw.uniform_(generator=self._generator)
 
     def _draw_epoch(self, epoch: int) -> None:
         settings, count = self._settings, len(self._data)

@@ -1,162 +1,186 @@
 """The training loop, one step at a time, so that a caller can checkpoint and interleave runs."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from mpt_sweep import streams
+from mpt_sweep import hardware, streams
 from mpt_sweep.device_images import DeviceImages
-from mpt_sweep.models.networks import build_model, layout
+from mpt_sweep.errors import UserError
+from mpt_sweep.models.build import build_model
 from mpt_sweep.specs.runs import Training
-from mpt_sweep.training import accelerate
+from mpt_sweep.training.accelerate import Acceleration, Replayed, compiled_model_call
 from mpt_sweep.training.batches import Batches
-from mpt_sweep.training.batchnorm import batch_norms, statistics_from_first
-from mpt_sweep.training.objective import Objective
+from mpt_sweep.training.build import build_method
+from mpt_sweep.training.method import Batch, Forward, MethodWithShortcut
+from mpt_sweep.training.optimizer import Optimizer, learning_rate
+from mpt_sweep.training.own_state import OwnState, Unsavable
 
-# The host looks at the device only this often; the step at which a run diverged is still exact.
+# Divergence is looked for only this often; the step at which it happened is still exact.
 _STEPS_BETWEEN_CHECKS = 32
 
 
-@dataclass(frozen=True)
-class Speed:
-    bfloat16: bool = False
-    compile: bool = False
-    replayed: accelerate.Replayed | None = None
-
-
 class Trainer:
-    """SGD with momentum, as torch.optim.SGD computes it, on tensors that never move."""
+    """Trains one run. Each `advance` is a step, and `state_dict` is all that resuming needs."""
 
-    def __init__(self, settings: Training, data: DeviceImages, speed: Speed) -> None:
-        self.settings, self._speed, self._count = settings, speed, len(data)
+    def __init__(self, settings: Training, data: DeviceImages, acceleration: Acceleration) -> None:
+        self.settings, self._count = settings, len(data)
         self._device = device = data.pixels.device
-        self._batches = Batches(data, settings)
-        self._objective = Objective(settings)
-        if isinstance(self._objective.function, nn.Module):
-            self._objective.function.to(device)
+        self._runs_own_code = any(each.target for each in settings.components)
         self._global_seed = streams.torch_seed("global", settings.seed)
 
-        self.model = build_model(
-            settings.model, len(data.class_names), settings.seed, data.pixels.shape[1:3]
-        )
-        self.model.to(device).train()
-        self._norms = batch_norms(self.model)
-        self._weights: list[Tensor] = [p for p in self.model.parameters() if p.requires_grad]
-        self._velocities = [torch.zeros_like(weight) for weight in self._weights]
+        classes = len(data.class_names)
+        layout = hardware.training_layout(settings.model, device, acceleration.bfloat16)
+        self.model = build_model(settings.model, classes, settings.seed, data.pixels.shape[1:3])
+        hardware.place(self.model, settings.model, device, layout)
+        self.method = build_method(settings, self.model, classes).to(device)
+        self.batches = Batches(data, settings, self.model, with_prior=self.method.uses_prior)
+        weights = dict.fromkeys([*self.model.parameters(), *self.method.parameters()])
+        if not any(weight.requires_grad for weight in weights):
+            raise UserError(f"model {settings.model.name} has no trainable parameters")
+        self._optimizer = Optimizer(settings, [each for each in weights if each.requires_grad])
 
-        real = self._batches.size(0)
-        shape = (real + self._objective.prior_count(real), 3, *data.pixels.shape[1:3])
-        self._inputs = torch.empty(shape, device=device, memory_format=layout(settings.model))
-        self._labels = torch.empty(real, dtype=torch.int64, device=device)
-        self._lr = torch.tensor(settings.lr, device=device)
+        normalises = any(isinstance(module, _BatchNorm) for module in self.model.modules())
+        normalises |= settings.model.target is not None
+        self._eager = self._fast = Forward(self.model, acceleration.bfloat16, layout, normalises)
+        if acceleration.compile:
+            self._fast = replace(self._eager, run=compiled_model_call())
+        self._replayed = {shortcut: Replayed(acceleration.capture) for shortcut in (False, True)}
+        self._with_shortcut = (
+            self.method
+            if acceleration.shortcuts
+            and isinstance(self.method, MethodWithShortcut)
+            and self.method.shortcut_pays(self.batches.full)
+            else None
+        )
+        self._shortcut_pending = False
+        self._buffers = list(self.model.buffers()) if self._with_shortcut else []
+        self._buffers_before = [buffer.clone() for buffer in self._buffers]
+
         # The epoch's summed loss and right answers, and how many steps had a finite loss so far.
         self._totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._finite_steps = torch.zeros((), dtype=torch.int64, device=device)
         self._curves = torch.zeros(settings.epochs, 2, dtype=torch.float64, device=device)
-
         self.step = 0
-        self.steps = settings.epochs * self._batches.per_epoch
+        self.steps = settings.epochs * self.batches.per_epoch
         self.diverged_at_step: int | None = None
-        self._forward: accelerate.Forward = accelerate.eager
-        if speed.compile:
-            self._batches.fill(0, self._inputs, self._labels)
-            self._forward = accelerate.compiled_if_possible(
-                lambda forward: self._gradients(forward, self._inputs, self._labels)
-            )
+        roots = {"model": self.model, "loss": self.method, "prior": self.batches.draw_prior}
+        self._own_state = OwnState(roots, settings.components, self.model)
 
     @property
-    def compiled(self) -> bool:
-        return self._forward is not accelerate.eager
+    def has_shortcut(self) -> bool:
+        return self._with_shortcut is not None
 
     @property
     def epochs_done(self) -> int:
-        return self.step // self._batches.per_epoch
+        return self.step // self.batches.per_epoch
 
     @property
     def done(self) -> bool:
         return self.step == self.steps or self.diverged_at_step is not None
 
     def advance(self) -> None:
-        if self.settings.schedule == "cosine":
-            self._lr.fill_(self.settings.lr * (1 + math.cos(math.pi * self.step / self.steps)) / 2)
-        if self.settings.model.target or self.settings.loss.target:
+        """Take the next step."""
+        self._settle_shortcut()
+        if self.settings.warmup or self.settings.schedule != "constant":
+            self._optimizer.lr.fill_(learning_rate(self.settings, self.step, self.steps))
+        if self._runs_own_code:
             streams.seed_global(self._global_seed + self.step, self._device)
-        real = self._batches.size(self.step)
-        inputs = self._inputs[: real + self._objective.prior_count(real)]
-        labels = self._labels[:real]
-        self._batches.fill(self.step, inputs, labels)
-        if real < len(self._labels):
-            # One short batch an epoch does not repay a compilation or a graph of its own.
-            self._update(accelerate.eager, inputs, labels)
-        elif self._speed.replayed:
-            self._speed.replayed(self._update_full_batch)
+        batch = self.batches.at(self.step)
+        if batch is self.batches.full:
+            safe = self._with_shortcut is not None and not self._with_shortcut.shortcut_unsafe
+            self._update_on_full_batch(shortcut=safe)
         else:
-            self._update_full_batch()
+            # One short batch an epoch does not repay a compilation or a graph of its own.
+            self._update(self._eager, batch, shortcut=False)
         self.step += 1
 
-        epochs, position = divmod(self.step, self._batches.per_epoch)
+        epochs, position = divmod(self.step, self.batches.per_epoch)
         if self.step % _STEPS_BETWEEN_CHECKS == 0 or position == 0:
+            self._settle_shortcut()
             self._check_finite()
         if position == 0:
             self._curves[epochs - 1] = self._totals / self._count
             self._totals.zero_()
 
-    def _update_full_batch(self) -> None:
-        self._update(self._forward, self._inputs, self._labels)
+    def _update_on_full_batch(self, *, shortcut: bool) -> None:
+        step = partial(self._update, self._fast, self.batches.full, shortcut=shortcut)
+        self._replayed[shortcut](step)
+        self._shortcut_pending = shortcut
 
-    def _gradients(
-        self, forward: accelerate.Forward, inputs: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor, list[Tensor]]:
-        # Cached casts would go stale inside a CUDA graph.
-        precision = torch.autocast(
-            self._device.type, torch.bfloat16, enabled=self._speed.bfloat16, cache_enabled=False
-        )
-        with precision, statistics_from_first(self._norms, len(labels), len(inputs)):
-            logits = forward(self.model, inputs)
-        loss = self._objective(logits.float(), labels)
-        gradients = torch.autograd.grad(loss, self._weights, materialize_grads=True)
-        return loss.detach(), logits.detach(), list(gradients)
+    def _settle_shortcut(self) -> None:
+        """Do the last step again in full if its shortcut failed, in which case it updated nothing.
 
-    def _update(self, forward: accelerate.Forward, inputs: Tensor, labels: Tensor) -> None:
-        loss, logits, gradients = self._gradients(forward, inputs, labels)
+        Asked as late as can be, so that on a GPU the other runs' steps fill the wait.
+        """
+        if self._shortcut_pending and self._with_shortcut and self._with_shortcut.shortcut_unsafe:
+            if self._buffers:
+                torch._foreach_copy_(self._buffers, self._buffers_before)
+            self._update_on_full_batch(shortcut=False)
+        self._shortcut_pending = False
+
+    def _update(self, network: Forward, batch: Batch, *, shortcut: bool) -> None:
+        if shortcut and self._with_shortcut:
+            if self._buffers:
+                torch._foreach_copy_(self._buffers_before, self._buffers)
+            loss, logits = self._with_shortcut.shortcut(network, batch, self.batches.draw)
+            skip = self._with_shortcut.shortcut_unsafe
+        else:
+            (loss, logits), skip = self._checked(self.method(network, batch)), None
+        gradients = torch.autograd.grad(loss, self._optimizer.weights, materialize_grads=True)
+        self._optimizer.update(gradients, skip)
         with torch.no_grad():
-            # torch.optim reads a tensor learning rate on the host, and takes a second to import.
-            torch._foreach_mul_(self._velocities, self.settings.momentum)
-            torch._foreach_add_(self._velocities, gradients)
-            if self.settings.weight_decay:
-                torch._foreach_add_(
-                    self._velocities, self._weights, alpha=self.settings.weight_decay
-                )
-            torch._foreach_sub_(self._weights, torch._foreach_mul(self._velocities, self._lr))
-            self._totals[0].add_(loss.reshape(()).double(), alpha=len(labels))
-            self._totals[1].add_((logits[: len(labels)].argmax(dim=1) == labels).sum())
-            self._finite_steps.add_(self._totals[0].isfinite())
+            right = (logits.argmax(dim=1) == batch.labels).sum()
+            sums = torch.stack([loss.reshape(()).double() * len(batch.labels), right.double()])
+            self._totals.add_(sums if skip is None else sums.where(skip == 0, 0))
+            finite = self._totals[0].isfinite()
+            self._finite_steps.add_(finite if skip is None else finite & (skip == 0))
+
+    def _checked(self, outcome: object) -> tuple[Tensor, Tensor]:
+        match outcome:
+            case (Tensor() as loss, Tensor() as logits) if loss.numel() == 1 and logits.dim() == 2:
+                return loss, logits
+        raise UserError(
+            f"loss {self.settings.loss.name} must return a tensor of one number; "
+            "a Method returns that and the batch's logits"
+        )
 
     def _check_finite(self) -> None:
         finite_steps = int(self._finite_steps)
-        weights = torch.cat([weight.detach().flatten() for weight in self._weights])
+        weights = torch.cat([weight.detach().flatten() for weight in self._optimizer.weights])
         if finite_steps < self.step or not weights.isfinite().all():
             self.diverged_at_step = finite_steps
 
     def curves(self) -> dict[str, list[float]]:
         """Means over each whole epoch's batches, as the weights stood at each."""
         last = self.step if self.diverged_at_step is None else self.diverged_at_step
-        loss, accuracy = self._curves[: last // self._batches.per_epoch].T.tolist()
+        loss, accuracy = self._curves[: last // self.batches.per_epoch].T.tolist()
         return {"loss": loss, "accuracy": accuracy}
 
-    def _own_state(self) -> dict[str, Tensor]:
-        velocities = {f"velocity.{index}": v for index, v in enumerate(self._velocities)}
+    def _fixed_tensors(self) -> dict[str, Tensor]:
         counters = {"totals": self._totals, "finite_steps": self._finite_steps}
-        return velocities | counters | {"curves": self._curves}
+        return self._optimizer.state_dict() | counters | {"curves": self._curves}
 
-    def state(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
+        """A checkpoint. Raises `Unsavable` if the user's code keeps what it cannot hold."""
+        self._settle_shortcut()
         weights = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        return weights | self._own_state() | {"step": torch.tensor(self.step)}
+        step = {"step": torch.tensor(self.step)}
+        return weights | self._fixed_tensors() | self._own_state.state_dict() | step
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Carry on from a checkpoint. After `Unsavable`, `step` is where training stands."""
+        if OwnState.is_in(state):
+            self._own_state.load_state_dict(state, self._device)
+        elif self._runs_own_code:
+            # Format 1 saved none of the user's state, so one step must show that there is none.
+            self.advance()
+            if self._own_state.changed():
+                raise Unsavable("the state of your code, which mpt-sweep 0.1 did not save")
         self.model.load_state_dict({key: state[f"model.{key}"] for key in self.model.state_dict()})
-        for name, tensor in self._own_state().items():
+        for name, tensor in self._fixed_tensors().items():
             tensor.copy_(state[name])
-        self.step = int(state["step"])
+        self.step, self.diverged_at_step = int(state["step"]), None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mpt_sweep import cost
 from mpt_sweep.launch.slurm.site import Site
-from mpt_sweep.specs.runs import Trial
+from mpt_sweep.specs.evaluations import Trial
 
 # Less work than this is not worth a place in the queue and a start of Python.
 _LEAST_TASK_SECONDS = 30

@@ -4,19 +4,18 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import mpt_sweep
-from mpt_sweep.specs.runs import Trial
-from mpt_sweep.specs.user_code import source_roots
+from mpt_sweep.installation import CONF_DIR, PACKAGE_DIR
+from mpt_sweep.specs.evaluations import Trial
+from mpt_sweep.specs.user_code import source_of
 
 
 def freeze(trials: Sequence[Trial], destination: Path) -> None:
-    package = Path(mpt_sweep.__file__).parent
+    """Copy this package, and the user's modules that the trials import."""
     skipped = shutil.ignore_patterns("__pycache__", "conf")
-    shutil.copytree(
-        package, destination / package.name, ignore=skipped, copy_function=shutil.copyfile
-    )
+    for source, copy in ((PACKAGE_DIR, "mpt_sweep"), (CONF_DIR, "mpt_sweep/conf")):
+        shutil.copytree(source, destination / copy, ignore=skipped, copy_function=shutil.copyfile)
     targets = {part.target for trial in trials for part in trial.components if part.target}
-    for root in {root for target in targets for root in source_roots(target)}:
+    for root in {root for target in targets for root in source_of(target).roots}:
         _copy_source(root.absolute(), destination / root.name, destination)
 
 

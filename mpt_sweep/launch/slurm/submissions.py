@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mpt_sweep import atomic
 from mpt_sweep.launch.slurm.queue import Queued
+from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.plans import Plan
 from mpt_sweep.store.reading import read
 from mpt_sweep.store.records import Failure, Stored

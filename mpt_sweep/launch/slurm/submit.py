@@ -25,8 +25,8 @@ from mpt_sweep.launch.slurm.submissions import (
 )
 from mpt_sweep.launch.slurm.task import run_task
 from mpt_sweep.launch.states import owner_outside_slurm
+from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import Trial
 from mpt_sweep.store.claims import Claim
 from mpt_sweep.store.plans import Plan, save_plan
 from mpt_sweep.store.survey import stored_run

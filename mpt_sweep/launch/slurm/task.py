@@ -8,14 +8,12 @@ from pathlib import Path
 
 import submitit
 
-from mpt_sweep import cost
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.allocation import this_machine
 from mpt_sweep.launch.pool import run_trials
 from mpt_sweep.launch.slurm import queue
 from mpt_sweep.launch.slurm.submissions import Submission
-from mpt_sweep.runner.signals import StopFlag
-from mpt_sweep.specs.runs import Trial
+from mpt_sweep.signals import StopFlag
 from mpt_sweep.store.folders import LOG_VARIABLE
 from mpt_sweep.store.survey import stored_run
 from mpt_sweep.terminal import note, plural
@@ -23,8 +21,6 @@ from mpt_sweep.terminal import note, plural
 # One barren allocation may be bad luck, such as a slow file system.
 _MOST_STALLS = 2
 _TRIES = 6
-# Longer runs would hold an idle GPU for days.
-_MOST_CPU_SECONDS = 3600
 
 
 class TaskFailed(Exception):
@@ -46,13 +42,8 @@ def run_task(folder: str, array: int, index: int) -> None:
         pending = {entry.trial.name for entry in entries if not entry.done} - failed
         note(f"{plural(len(trials), 'run')} in this task, {len(pending)} to do.")
         if pending:
-            execution, machine = manifest.execution, this_machine(manifest.execution.device)
-            if (
-                os.environ.get("SLURM_GPUS_ON_NODE")
-                and execution.device == "auto"
-                and not machine.gpus
-            ):
-                _check_small_enough_for_cpu(trials)
+            execution, expects_gpu = manifest.execution, bool(os.environ.get("SLURM_GPUS_ON_NODE"))
+            machine = this_machine(execution.device, trials, expects_gpu=expects_gpu)
             outcome = run_trials(trials, pending, execution, machine, stop, show_tracebacks=True)
             failed |= outcome.failures.keys()
             if outcome.unfinished:
@@ -61,13 +52,6 @@ def run_task(folder: str, array: int, index: int) -> None:
                 raise SystemExit(1)
     if failed:
         raise TaskFailed(f"{plural(len(failed), 'run')} failed: {', '.join(sorted(failed))}")
-
-
-def _check_small_enough_for_cpu(trials: list[Trial]) -> None:
-    problem = "this task has a GPU, but PyTorch finds none (is the driver too old for it?)"
-    if max(map(cost.core_seconds, trials)) > _MOST_CPU_SECONDS:
-        raise TaskFailed(f"{problem}; to train on the CPU all the same, give device=cpu")
-    note(f"Using the CPU: {problem}")
 
 
 def _carry_on_later(job_id: str, stalls: Path, advanced: bool) -> None:

@@ -1,6 +1,7 @@
 """Signals that ask for a checkpoint and a stop."""
 
 import signal
+import threading
 from types import FrameType
 from typing import Self
 
@@ -27,6 +28,8 @@ class StopFlag:
             for number in STOP_SIGNALS
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
         ]
+        # Only the main thread can hear signals.
+        numbers *= threading.current_thread() is threading.main_thread()
         self._previous = {number: signal.signal(number, self._note) for number in numbers}
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return self

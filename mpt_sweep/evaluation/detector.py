@@ -1,6 +1,6 @@
 """pytorch-ood's detectors, fed from passes that they share. Their sign is turned to ours."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,20 +8,14 @@ from pytorch_ood import api, detector
 from torch import Tensor, nn
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.evaluation.features import Dissection, Outputs
+from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.evaluation.features import Outputs, SplitAtHead
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 
 # Whole feature maps are large, so a detector that fits on them sees a sample of this many values.
 _MAX_FITTED_VALUES = 2**26
 
-_BUILTIN: dict[str, Callable[..., Any]] = {
-    "odin": detector.ODIN,
-    "mahalanobis": detector.Mahalanobis,
-    "knn": detector.KNN,
-    "vim": detector.ViM,
-    "react": detector.ReAct,
-}
 _NEED_FEATURES = {"encoder", "backbone", "head", "w", "b"}
 
 
@@ -29,9 +23,10 @@ class Detector:
     """Builds a detector by giving it whichever of the model's parts its constructor names."""
 
     def __init__(self, spec: Component, model: nn.Module, sample: Tensor, classes: int) -> None:
-        kind = targets.resolve(spec.target) if spec.target else _BUILTIN[spec.name]
-        wanted = targets.parameters(kind) - spec.options.keys()
-        self.parts = Dissection(model, sample) if wanted & _NEED_FEATURES else None
+        kind = targets.resolve(spec.target) if spec.target else DetectorEntry.of(spec).constructor()
+        offered = dict.fromkeys({*_NEED_FEATURES, "model", "num_classes"} - spec.options.keys())
+        wanted = set(targets.wanted(kind, **offered))
+        self.parts = SplitAtHead(model, sample) if wanted & _NEED_FEATURES else None
         self._name, self._append_logits = spec.name, False
         given = {"model": model, "num_classes": classes}
         options = dict(spec.options)
@@ -49,7 +44,7 @@ class Detector:
         self._gathered_values = 0
 
     def _inner_parts(
-        self, parts: Dissection, wanted: set[str], is_vim: bool, sample: Tensor
+        self, parts: SplitAtHead, wanted: set[str], is_vim: bool, sample: Tensor
     ) -> dict[str, Any]:
         given: dict[str, Any] = {"encoder": parts.features, "backbone": parts.maps}
         if "backbone" in wanted:

@@ -1,2 +1,0 @@
-_target_: hydra_plugins.mpt_sweep_sweeper.GridSweeper
-params: null

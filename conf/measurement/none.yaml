@@ -1,0 +1,2 @@
+# Accuracy, noise robustness and OOD detection are always measured.
+name: none

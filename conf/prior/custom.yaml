@@ -1,0 +1,2 @@
+_target_: ???
+name: null  # null takes the last part of _target_

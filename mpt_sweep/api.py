@@ -1,0 +1,31 @@
+"""Running a sweep from Python."""
+
+import os
+import sys
+
+import pandas as pd
+
+from mpt_sweep.cli.sweep import run_sweep
+from mpt_sweep.report.collect import load_runs
+
+
+def sweep(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> pd.DataFrame:
+    """Run the sweep that these command-line overrides describe, and return a row for each run.
+
+    For example, `sweep("alpha=1,4", "seed=range(3)", "out_dir=r")`. The columns are those of
+    `load_runs`. A run that failed has its `status` and `cause` there. Bad input raises
+    `UserError`, and an interrupt saves checkpoints before it raises `KeyboardInterrupt`.
+    """
+    if not all(isinstance(each, str) for each in overrides):
+        raise TypeError('give each override as a string of its own, as in sweep("alpha=1,4")')
+    folder = [] if config_dir is None else ["--config-dir", os.fspath(config_dir)]
+    # As under python -m, a _target_ may lie in the working directory.
+    sys.path.append(here := os.getcwd())  # noqa: PTH109
+    try:
+        swept = run_sweep([*folder, *overrides])
+    finally:
+        sys.path.remove(here)
+    if swept.stopped_by:
+        raise KeyboardInterrupt
+    runs = load_runs(swept.execution.out_dir)
+    return runs[runs["run"].isin([trial.name for trial in swept.trials])].reset_index(drop=True)

@@ -1,0 +1,1 @@
+"""The built-in detectors. Each is an entry here and a file in conf/detector."""

@@ -1,0 +1,55 @@
+"""Keeps paths and names as they were typed: Hydra and YAML would read 2027_01_02 as a number."""
+
+import re
+from typing import Any
+
+_TEXT_KEY = re.compile(
+    r"(out_dir|data_dir|cache_dir|site|same_code|ood|extra_ood"
+    r"|dataset\.(path|name|ood|images)|(model|loss|prior|detector|measurement)\.name"
+    r"|hydra\.launcher\.(partition|account|qos|constraint|gres|setup)"
+    r"|hydra\.launcher\.\w+_parameters\.[\w-]+)"
+)
+# In these, true and false are switches.
+_HAS_SWITCH = re.compile(r"same_code|.*_parameters\..*")
+_SWEEP_FUNCTION = re.compile(r"\s*(range|glob|choice|sort|shuffle|tag|str|int|float|bool)\(.*\)\s*")
+# One value of a list or sweep: in quotes already, or up to the next bare comma or bracket.
+_VALUE = re.compile(r"""\s*(?:'[^']*'|"[^"]*")\s*|(?:\$\{[^}]*\}|[^,\[\]{}])+""")
+_NULLS = ("null", "Null", "NULL", "???")
+
+
+def _stays_text(key: str, word: str) -> bool:
+    switch = word.lower() in ("true", "false") and _HAS_SWITCH.fullmatch(key)
+    return bool(_TEXT_KEY.fullmatch(key)) and not switch and word not in _NULLS
+
+
+def quote_override(argument: str) -> str:
+    """The override with its text in quotes, and any other value that is not ASCII too."""
+    written, equals, value = argument.partition("=")
+    if not equals or argument.startswith("-") or "\\" in value or _SWEEP_FUNCTION.fullmatch(value):
+        return argument
+    key = written.lstrip("+~")
+
+    def quoted(match: re.Match[str]) -> str:
+        word, inner, start = match[0].strip(), key, ""
+        if value.lstrip().startswith("{") and (pair := re.fullmatch(r"([\w-]+)\s*:\s*(.*)", word)):
+            word, inner, start = pair[2], f"{key}.{pair[1]}", f"{pair[1]}:"
+        if not word or word[0] in "'\"" or (word.isascii() and not _stays_text(inner, word)):
+            return match[0]
+        return start + "'" + word.replace("'", "\\'") + "'"
+
+    if "{" in value.replace("${", "") and re.search("['\"]", value):
+        return argument
+    return f"{written}={_VALUE.sub(quoted, value)}"
+
+
+def as_written(key: str, parsed: Any, written: Any) -> Any:
+    """A config file's node, with text as in `written`, the same node read as nothing but text."""
+    if isinstance(parsed, dict) and isinstance(written, dict):
+        # An experiment's sweep holds overrides, so its keys start again from the top.
+        prefix = "" if key in ("", "hydra.sweeper.params") else f"{key}."
+        return {k: as_written(f"{prefix}{k}", v, written.get(k)) for k, v in parsed.items()}
+    if isinstance(parsed, list) and isinstance(written, list):
+        return [as_written(key, *pair) for pair in zip(parsed, written, strict=True)]
+    is_scalar = isinstance(parsed, int | float) and isinstance(written, str)
+    switch = isinstance(parsed, bool) and _HAS_SWITCH.fullmatch(key)
+    return written if is_scalar and not switch and _TEXT_KEY.fullmatch(key) else parsed

@@ -1,0 +1,102 @@
+"""Child processes, forked from one server that has imported torch once.
+
+Whoever plans a sweep or runs a pool then needs neither torch nor the user's code in its own
+process, and a crash in either reaches only a child.
+"""
+
+import multiprocessing
+import os
+import pkgutil
+import signal
+import sys
+import threading
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any
+
+from mpt_sweep import host
+from mpt_sweep.errors import UserError, summary
+from mpt_sweep.signals import STOP_SIGNALS
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+def warm_up() -> None:
+    """Start the server. It imports in the background while this process carries on."""
+    _CONTEXT.set_forkserver_preload(["mpt_sweep.runner.preload"])
+    resource_tracker.ensure_running()  # first, because it unblocks signals
+    # The mask is inherited: a stop signal waits until a worker is ready to hear it.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def start(function: str, *arguments: object) -> tuple[BaseProcess, Connection]:
+    """Run the function of this name in a child, with one end of a pipe as its first argument."""
+    warm_up()
+    ours, theirs = _CONTEXT.Pipe()
+    process = _CONTEXT.Process(target=_child, args=(dict(os.environ), function, theirs, *arguments))
+    # A child would import the main module, and so run a user's script, with its sweep, again.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        process.start()
+    except (EOFError, ConnectionError):
+        raise UserError(f"PyTorch could not be started{host.memory_cap_hint()}") from None
+    finally:
+        sys.modules["__main__"] = main
+        theirs.close()
+    return process, ours
+
+
+def _child(environment: dict[str, str], function: str, *arguments: object) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    # The server keeps the variables that it started with, and a notebook may have changed them.
+    os.environ.update(environment)
+    pkgutil.resolve_name(function)(*arguments)
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def call(function: str, *arguments: object) -> Any:
+    """What the function of this name returns in a child. Any failure there is a `UserError`."""
+    process, connection = start(f"{__name__}:_answer", function, *arguments)
+    try:
+        succeeded, answer = connection.recv()
+    except (EOFError, ConnectionError):
+        process.join()
+        succeeded, answer = False, f"a check before the sweep {cause_of_death(process)}"
+    finally:
+        process.kill()
+        process.join()
+        connection.close()
+    if not succeeded:
+        raise UserError(answer)
+    return answer
+
+
+def _answer(parent: Connection, function: str, *arguments: object) -> None:
+    try:
+        answer = True, pkgutil.resolve_name(function)(*arguments)
+    except Exception as error:
+        hint = "" if isinstance(error, UserError) else host.memory_cap_hint()
+        answer = False, summary(error) + hint
+    sys.stdout.flush()
+    parent.send(answer)
+
+
+def cause_of_death(process: BaseProcess) -> str:
+    """How a child ended, as the end of a sentence about it."""
+    code = process.exitcode or 0
+    if code >= 0:
+        return f"exited with status {code}{host.memory_cap_hint()}"
+    hint = ", which is how a lack of memory shows" if code == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}{host.memory_cap_hint()}"

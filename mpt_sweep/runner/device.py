@@ -1,0 +1,130 @@
+"""What the runs of one worker share: a device, the data on it, and the steps proven on it."""
+
+import gc
+import platform
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
+
+import torch
+
+from mpt_sweep import cost, hardware
+from mpt_sweep.data.cache import Cache
+from mpt_sweep.device_images import DeviceImages
+from mpt_sweep.errors import summary
+from mpt_sweep.installation import code_version
+from mpt_sweep.runner.messages import Message, Pack, Verifying
+from mpt_sweep.specs.requests import Execution
+from mpt_sweep.specs.runs import ImageSet, Run
+from mpt_sweep.store.records import Environment
+from mpt_sweep.training import accelerate
+from mpt_sweep.training.accelerate import Acceleration
+from mpt_sweep.training.trainer import Trainer
+from mpt_sweep.training.verify import Reference
+
+# Below this a run is over before compiling it has paid for itself.
+_COMPILE_FROM_FLOPS = {"cpu": 1e14, "cuda": 2e15}
+
+
+class AccelerationFailed(BaseException):
+    """It may have damaged the process, which must end. The pool has been told why."""
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {name: version(name) for name in ("numpy", "pytorch-ood")}
+    versions |= {"torch": str(torch.__version__), "python": platform.python_version()}
+    return {"mpt-sweep": code_version()} | versions
+
+
+class WorkerDevice:
+    """One worker's hold on a CPU or a GPU."""
+
+    def __init__(self, execution: Execution, name: str, send: Callable[[Message], None]) -> None:
+        self.execution, self.send = execution, send
+        self.device = torch.device(name)
+        self._pack = Pack(())
+        self._loaded: dict[str, DeviceImages] = {}
+        self._verified: set[object] = set()
+        hardware.tune_process(self.device)
+        self._hardware = hardware.describe(self.device)
+
+    def start_pack(self, pack: Pack) -> None:
+        """Take the pack's threads, and free what it does not need."""
+        torch.set_num_threads(pack.threads)
+        self._pack = pack
+        needed = {images.fingerprint for trial in pack.trials for images in trial.image_sets}
+        self._loaded = {key: data for key, data in self._loaded.items() if key in needed}
+        self.release_memory()
+
+    def release_memory(self) -> None:
+        """Give back what finished trainers and their graphs held on a GPU."""
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def load(self, images: ImageSet) -> DeviceImages:
+        if images.fingerprint not in self._loaded:
+            data = Cache(self.execution.cache).load(images)
+            self._loaded[images.fingerprint] = DeviceImages.of(data, self.device)
+        return self._loaded[images.fingerprint]
+
+    def acceleration(self, run: Run) -> Acceleration:
+        """The fastest way to train this run that has agreed with plain steps on this device.
+
+        It never depends on how much of the run is left, so a resumed run rounds the same way.
+        """
+        precision, kind = run.settings.precision, self.device.type
+        built_in, given_up = cost.takes_fast_path(run.settings), self._pack.stepped_down
+        compiles = self.execution.compile
+        if compiles is None:
+            compiles = cost.training_flops(run) >= _COMPILE_FROM_FLOPS[kind]
+        captures = kind == "cuda" and self.execution.cuda_graph and "cuda_graph" not in given_up
+        native = precision == "auto" and hardware.has_bfloat16(self.device)
+        chosen = Acceleration(
+            bfloat16=precision == "bf16" or native,
+            shortcuts=built_in and precision != "fp32",
+            compile=built_in and compiles and "compile" not in given_up,
+            capture=accelerate.capture_cuda_graph if built_in and captures else None,
+        )
+        if chosen.compile or chosen.capture:
+            self._verify(run, chosen)
+        return chosen
+
+    def _verify(self, run: Run, chosen: Acceleration) -> None:
+        """Compilation first and then the graph, so that it is known which of them failed."""
+        settings = run.settings
+        # What decides the operations of a step and their shapes.
+        key: object = (settings.model.key, settings.loss.key, settings.optimizer, chosen)
+        key = (key, settings.batch_size, settings.prior_ratio, bool(settings.clip), run.train)
+        if key in self._verified:
+            return
+        captured = chosen.capture is not None
+        data = self.load(run.train)
+        reference = Reference(settings, data, bfloat16=chosen.bfloat16, captured=captured)
+        stages = [(Verifying("compile"), replace(chosen, capture=None))] * chosen.compile
+        for message, acceleration in stages + [(Verifying("cuda_graph"), chosen)] * captured:
+            self.send(message)
+            try:
+                reference.check(acceleration)
+            except Exception as error:
+                self.send(replace(message, cause=summary(error)))
+                raise AccelerationFailed from error
+        self.send(Verifying(None))
+        self._verified.add(key)
+        del reference
+        self.release_memory()
+
+    def environment(self, trainer: Trainer, acceleration: Acceleration) -> Environment:
+        return Environment(
+            versions=_versions(),
+            hardware=self._hardware,
+            precision="bf16" if acceleration.bfloat16 else "fp32",
+            threads=torch.get_num_threads(),
+            compiled=acceleration.compile,
+            cuda_graph=acceleration.capture is not None,
+            runs_on_device=len(self._pack.trials),
+            sampled_prior=trainer.has_shortcut,
+            stepped_down=self._pack.stepped_down,
+        )

@@ -1,0 +1,284 @@
+"""What is measured of a run: each measurement's keys, its figures and how they count."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from statistics import fmean
+from typing import Protocol, TypeVar
+
+from mpt_sweep.specs.base import Spec, digest
+from mpt_sweep.specs.components import LOGIT_SCORES, Component
+from mpt_sweep.specs.runs import ImageSet, OodFit, Run, Training
+
+TRAIN_KEY = "train"
+
+Values = dict[str, float]
+# The name that a component's figures go by, where its own is not enough; by its key.
+Labels = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Which way a figure is better, and what a diverged run counts as (None: left out)."""
+
+    higher_is_better: bool = True
+    if_diverged: float | None = 0.0
+
+
+class ChosenMeasurement(Component):
+    """What `measurement=` names. Its scale is stored, since a report imports nothing."""
+
+    higher_is_better: bool = True
+    if_diverged: float | None = None
+
+
+class Subject(Protocol):
+    """A trained network with its data, of which measurements ask their questions."""
+
+    def training_accuracy(self) -> float: ...
+    def test_accuracy(self, noise: float) -> float: ...
+    def threshold(self, score: Component) -> float: ...
+    def separation(self, score: Component, images: ImageSet) -> Values: ...
+    def apply(self, measurement: ChosenMeasurement) -> Values: ...
+
+
+Computations = Iterator[tuple[str, Callable[[Subject], Values]]]
+
+
+@dataclass(frozen=True)
+class Measurement(ABC):
+    """One thing that is measured. Its values are stored under keys, and computed only once."""
+
+    evaluation: "Evaluation"
+
+    @abstractmethod
+    def computations(self) -> Computations:
+        """Each key with what computes its values. A key names all that they depend on."""
+
+    @abstractmethod
+    def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
+        """Named figures from the stored values, as far as they are there."""
+
+    @abstractmethod
+    def scales(self, labels: Labels) -> dict[str, Scale]:
+        """The scale of each figure, apart from the parts of a mean."""
+
+
+def _with_mean(name: str, parts: Mapping[str, float | None], mean_name: str = "") -> Values:
+    """`name@part` for each, and their mean once all of them are there."""
+    found = {f"{name}@{part}": value for part, value in parts.items() if value is not None}
+    complete = parts and len(found) == len(parts)
+    return found | ({mean_name or name: fmean(found.values())} if complete else {})
+
+
+class Accuracy(Measurement):
+    """The share of the training and of the test images that the final weights get right."""
+
+    def computations(self) -> Computations:
+        yield TRAIN_KEY, lambda subject: {"accuracy": subject.training_accuracy()}
+        yield self.evaluation.accuracy_key(), partial(_test_accuracy, 0.0)
+
+    def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
+        keys = {"train_accuracy": TRAIN_KEY, "test_accuracy": self.evaluation.accuracy_key()}
+        return {name: stored[key]["accuracy"] for name, key in keys.items() if key in stored}
+
+    def scales(self, labels: Labels) -> dict[str, Scale]:
+        return {"train_accuracy": Scale(), "test_accuracy": Scale()}
+
+
+def _test_accuracy(noise: float, subject: Subject) -> Values:
+    return {"accuracy": subject.test_accuracy(noise)}
+
+
+class NoiseRobustness(Measurement):
+    """Test accuracy under each level of uniform noise, and its mean over the levels."""
+
+    def computations(self) -> Computations:
+        for level in self.evaluation.noise_levels:
+            yield self.evaluation.accuracy_key(level), partial(_test_accuracy, level)
+
+    def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
+        parts = {
+            f"{level:g}": stored.get(self.evaluation.accuracy_key(level), {}).get("accuracy")
+            for level in self.evaluation.noise_levels
+        }
+        return _with_mean("noise_accuracy", parts, "noise_auc")
+
+    def scales(self, labels: Labels) -> dict[str, Scale]:
+        return {"noise_auc": Scale()} if self.evaluation.noise_levels else {}
+
+
+_OOD_METRICS = {"auroc": Scale(), "fpr95": Scale(False, 1.0), "aupr": Scale()}
+
+
+class OodDetection(Measurement):
+    """How well each score tells the test set from each OOD set, and its threshold."""
+
+    def computations(self) -> Computations:
+        def threshold(score: Component, subject: Subject) -> Values:
+            return {"threshold": subject.threshold(score)}
+
+        def separation(score: Component, images: ImageSet, subject: Subject) -> Values:
+            return subject.separation(score, images)
+
+        asked = self.evaluation
+        for score in asked.scores:
+            yield asked.threshold_key(score), partial(threshold, score)
+        # Set by set, since one pass over a set serves all its scores.
+        for images in asked.ood:
+            for score in asked.scores:
+                yield asked.ood_key(score, images), partial(separation, score, images)
+
+    def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
+        asked, figures = self.evaluation, Values()
+        for score in asked.scores:
+            found = {each.name: stored.get(asked.ood_key(score, each), {}) for each in asked.ood}
+            for metric in _OOD_METRICS:
+                parts = {name: values.get(metric) for name, values in found.items()}
+                figures |= _with_mean(f"{metric}_{labels.get(score.key, score.name)}", parts)
+        return figures
+
+    def scales(self, labels: Labels) -> dict[str, Scale]:
+        return {
+            f"{metric}_{labels.get(score.key, score.name)}": scale
+            for score in (self.evaluation.scores if self.evaluation.ood else ())
+            for metric, scale in _OOD_METRICS.items()
+        }
+
+
+@dataclass(frozen=True)
+class Chosen(Measurement):
+    """Any further measurement. It gives one number, stored under "", or named parts of a mean."""
+
+    chosen: ChosenMeasurement
+
+    @cached_property
+    def key(self) -> str:
+        # It may look at any of the sets, and they may have been given other names.
+        sets = [(each.name, each.fingerprint) for each in self.evaluation.ood]
+        return f"{self.evaluation.test.fingerprint}/measurement={self.chosen.key}/{digest(sets, 8)}"
+
+    def computations(self) -> Computations:
+        yield self.key, lambda subject: subject.apply(self.chosen)
+
+    def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
+        name, values = labels.get(self.chosen.key, self.chosen.name), stored.get(self.key, {})
+        return {name: values[""]} if "" in values else _with_mean(name, values)
+
+    def scales(self, labels: Labels) -> dict[str, Scale]:
+        scale = Scale(self.chosen.higher_is_better, self.chosen.if_diverged)
+        return {labels.get(self.chosen.key, self.chosen.name): scale}
+
+
+def is_reserved_column(name: str) -> bool:
+    """Whether a chosen measurement of this name would clash with a column of runs.csv."""
+    outcome = "run status evaluated at_chance detectors cause folder hardware trained_in made_by"
+    data = "train_data test_data ood ood_fit ood_data noise_levels diverged_at_step runs_on_device"
+    figures = (
+        "train_accuracy test_accuracy noise_auc noise_accuracy train_seconds evaluation_seconds"
+    )
+    taken = {*f"{outcome} {data} {figures} survived measurements".split(), *Training.model_fields}
+    return name in taken or "@" in name or name.startswith(tuple(f"{m}_" for m in _OOD_METRICS))
+
+
+class Evaluation(Spec):
+    """The sets that a run is judged on, and what is measured beyond the paper's three things."""
+
+    test: ImageSet
+    ood: tuple[ImageSet, ...]
+    ood_fit: OodFit
+    noise_levels: tuple[float, ...]
+    detectors: tuple[Component, ...] = ()
+    chosen: tuple[ChosenMeasurement, ...] = ()
+
+    @cached_property
+    def scores(self) -> tuple[Component, ...]:
+        return (*(Component(name=name) for name in LOGIT_SCORES), *self.detectors)
+
+    @cached_property
+    def protocol(self) -> str:
+        """The same for evaluations that differ only in detectors and chosen measurements."""
+        fields = self.identity()
+        return digest({key: fields[key] for key in fields.keys() - {"detectors", "chosen"}})
+
+    def accuracy_key(self, noise: float = 0.0) -> str:
+        return f"{self.test.fingerprint}/noise={float(noise)}"
+
+    def threshold_key(self, score: Component) -> str:
+        return f"{self.test.fingerprint}/{score.key}"
+
+    def ood_key(self, score: Component, images: ImageSet) -> str:
+        return f"{self.threshold_key(score)}/{images.fingerprint}"
+
+    def measurements(self) -> list[Measurement]:
+        chosen = [Chosen(self, each) for each in self.chosen]
+        return [Accuracy(self), NoiseRobustness(self), OodDetection(self), *chosen]
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        return frozenset(key for each in self.measurements() for key, _ in each.computations())
+
+    def figures(self, stored: Mapping[str, Values], labels: Labels | None = None) -> Values:
+        """Every figure that the stored values give, under its column's name in runs.csv."""
+        found = (each.figures(stored, labels or {}) for each in self.measurements())
+        return {name: value for figures in found for name, value in figures.items()}
+
+    def scales(self, labels: Labels | None = None) -> dict[str, Scale]:
+        """How each of the figures that were asked for counts."""
+        found = (each.scales(labels or {}) for each in self.measurements())
+        return {name: scale for scales in found for name, scale in scales.items()}
+
+    def after(self, earlier: "Evaluation") -> "Evaluation":
+        """This, with what an evaluation of the same protocol asked for before it."""
+        detectors = _joined(earlier.detectors, self.detectors)
+        chosen = _joined(earlier.chosen, self.chosen)
+        if (detectors, chosen) == (self.detectors, self.chosen):
+            return self
+        fields = {name: getattr(self, name) for name in Evaluation.model_fields}
+        return Evaluation(**fields | {"detectors": detectors, "chosen": chosen})
+
+
+C = TypeVar("C", bound=Component)
+
+
+def _joined(earlier: tuple[C, ...], later: tuple[C, ...]) -> tuple[C, ...]:
+    """Without those whose code has been edited since."""
+    kept = [old for old in earlier if not any(map(old.is_revision_of, later))]
+    return tuple({each.key: each for each in (*kept, *later)}.values())
+
+
+def merge_evaluations(*evaluations: Evaluation) -> tuple[Evaluation, ...]:
+    """One evaluation for each protocol, with all that it was asked, in order of last mention."""
+    merged: dict[str, Evaluation] = {}
+    for evaluation in evaluations:
+        earlier = merged.pop(evaluation.protocol, None)
+        merged[evaluation.protocol] = evaluation.after(earlier) if earlier else evaluation
+    return tuple(merged.values())
+
+
+class Trial(Spec):
+    """A run together with all that is to be measured of it: the unit of work."""
+
+    run: Run
+    evaluations: tuple[Evaluation, ...]
+
+    @property
+    def name(self) -> str:
+        return self.run.name
+
+    @property
+    def image_sets(self) -> list[ImageSet]:
+        evaluated = (images for each in self.evaluations for images in (each.test, *each.ood))
+        return list(dict.fromkeys((self.run.train, *evaluated)))
+
+    @property
+    def components(self) -> list[Component]:
+        """Those that train the run, then those that measure it."""
+        judges = {c.key: c for each in self.evaluations for c in (*each.detectors, *each.chosen)}
+        return [*self.run.settings.components, *judges.values()]
+
+    @property
+    def keys(self) -> frozenset[str]:
+        first, *others = (each.keys for each in self.evaluations)
+        return first.union(*others) if others else first

@@ -1,0 +1,1 @@
+"""The built-in methods. Each is an entry here and a file in conf/loss."""

@@ -1,0 +1,75 @@
+"""The joint losses, with a backward pass for only a few of the prior images.
+
+A prior image enters the gradient in proportion to its weight in Z, and once the network learns
+those weights are tiny. So all of them get a forward pass, which makes the loss exact, and a few
+that are drawn by weight stand for the rest in the gradient.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from mpt_sweep.training.method import Batch, Forward, MethodWithShortcut
+
+# One prior image in this many gets a backward pass.
+ONE_IN = 16
+# The prior images' share of Z above which they all do. docs/speed.md has the error that it allows.
+HEAVIEST_SHARE = 0.02
+# A shortcut that fails is wasted work, so it is only taken well below that limit.
+_MARGIN = 0.5
+
+
+class JointLoss(MethodWithShortcut):
+    """A loss whose prior logits enter only through Z = LSE(αf) / α."""
+
+    uses_prior = True
+
+    def __init__(self, loss: Callable[..., Tensor], alpha: float) -> None:
+        super().__init__()
+        self.loss, self.alpha, self.heaviest_share = loss, alpha, HEAVIEST_SHARE
+
+    def forward(self, network: Forward, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits, prior_logits = network.with_prior(batch.images, batch.prior_images)
+        if prior_logits is not None:
+            self._judge(logits, prior_logits, _MARGIN * self.heaviest_share)
+        return self.loss(logits, batch.labels, self.alpha, prior_logits), logits
+
+    def shortcut_pays(self, batch: Batch) -> bool:
+        return batch.prior_images is not None and len(batch.prior_images) >= 2 * ONE_IN
+
+    def shortcut(self, network: Forward, batch: Batch, draw: Tensor) -> tuple[Tensor, Tensor]:
+        assert batch.prior_images is not None
+        prior_logits = _without_trace(network, batch.images, batch.prior_images)
+        chances = (self.alpha * prior_logits).logsumexp(dim=1).softmax(dim=0)
+        count = len(chances) // ONE_IN
+        # Evenly spaced points, so that an image with a large chance cannot be missed.
+        points = (torch.arange(count, device=draw.device) + draw) / count
+        drawn = torch.searchsorted(chances.cumsum(dim=0), points, right=True)
+        drawn = drawn.clamp_(max=len(chances) - 1)
+
+        logits, drawn_logits = network.with_prior(batch.images, batch.prior_images[drawn])
+        self._judge(logits, prior_logits, self.heaviest_share)
+        # Zeros that carry each drawn image's gradient, over how often it is expected to be drawn.
+        expected = (count * chances[drawn, None]).clamp_(min=1e-20)
+        carriers = (drawn_logits - drawn_logits.detach()) / expected
+        prior_logits = prior_logits.index_add(0, drawn, carriers)
+        return self.loss(logits, batch.labels, self.alpha, prior_logits), logits
+
+    @torch.no_grad()
+    def _judge(self, logits: Tensor, prior_logits: Tensor, limit: float) -> None:
+        real, prior = ((self.alpha * each).logsumexp(dim=(0, 1)) for each in (logits, prior_logits))
+        # Negated, so that a share that is not a number is unsafe too.
+        self.shortcut_unsafe.copy_(~((prior - real).sigmoid() <= limit))
+
+
+@torch.no_grad()
+def _without_trace(network: Forward, images: Tensor, prior_images: Tensor) -> Tensor:
+    """The prior images' logits, leaving no graph and no mark on running statistics."""
+    if not network.may_have_batch_norm:
+        return network(prior_images)
+    buffers = list(network.model.buffers())
+    before = [buffer.clone() for buffer in buffers]
+    prior_logits = network.with_prior(images, prior_images)[1]
+    torch._foreach_copy_(buffers, before)
+    return prior_logits
