@@ -10,15 +10,14 @@ _HOMES = {
     "Method": "training.method",
     "UserError": "errors",
     "load_model": "inference",
-    "load_runs": "report.collect",
+    "load_runs": "api",
     "sweep": "api",
 }
 
 if TYPE_CHECKING:
-    from mpt_sweep.api import sweep
+    from mpt_sweep.api import load_runs, sweep
     from mpt_sweep.errors import UserError
     from mpt_sweep.inference import load_model
-    from mpt_sweep.report.collect import load_runs
     from mpt_sweep.training.method import Method
 else:
 

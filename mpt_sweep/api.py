@@ -1,12 +1,21 @@
-"""Running a sweep from Python."""
+"""Running a sweep and reading its results from Python."""
 
 import os
 import sys
+from pathlib import Path
 
 import pandas as pd
 
-from mpt_sweep.cli.sweep import run_sweep
-from mpt_sweep.report.collect import load_runs
+from mpt_sweep.launch.states import observed_survey
+from mpt_sweep.report.collect import collect
+
+
+def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
+    """One row for each run in the given `out_dir`s, as in the report's runs.csv.
+
+    A run without a result has its row, with NaN for its metrics.
+    """
+    return collect([Path(folder) for folder in folders], observed_survey).runs
 
 
 def sweep(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> pd.DataFrame:
@@ -16,6 +25,8 @@ def sweep(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> 
     `load_runs`. A run that failed has its `status` and `cause` there. Bad input raises
     `UserError`, and an interrupt saves checkpoints before it raises `KeyboardInterrupt`.
     """
+    from mpt_sweep.cli.sweep import run_sweep  # here, so that load_runs does not import Hydra
+
     if not all(isinstance(each, str) for each in overrides):
         raise TypeError('give each override as a string of its own, as in sweep("alpha=1,4")')
     folder = [] if config_dir is None else ["--config-dir", os.fspath(config_dir)]

@@ -6,10 +6,8 @@ import time
 import pytest
 
 from mpt_sweep.launch.slurm.submissions import new_submission
-from mpt_sweep.launch.states import owner_outside_slurm
 from mpt_sweep.store import claims
 from mpt_sweep.store.claims import Claim, ClaimLost, Owner, owner_of
-from mpt_sweep.store.folders import RunFolder
 
 CONTENDER = """
 import os, sys
@@ -56,7 +54,7 @@ def test_an_owner_that_was_taken_for_dead_may_not_write(tmp_path):
 
 
 def test_a_sweep_in_the_users_own_slurm_job_is_not_taken_for_a_task(tmp_path, monkeypatch):
-    for name, seen in (("mpt-test", True), (new_submission(tmp_path).job_name(0), False)):
+    for name, is_task in (("mpt-test", False), (new_submission(tmp_path).job_name(0), True)):
         monkeypatch.setenv("SLURM_JOB_NAME", name)
         with Claim.take(tmp_path):
-            assert (owner_outside_slurm(RunFolder(tmp_path)) is not None) == seen
+            assert owner_of(tmp_path).is_task == is_task

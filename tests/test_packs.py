@@ -39,6 +39,7 @@ def make_trial(tmp_path):
 
 
 def run(folder, device, trials, stopping=lambda: False):
+    folder.mkdir(exist_ok=True)
     execution, messages = Execution(out_dir=folder, cache_dir=folder.parent / "cache"), []
     run_pack(Pack(tuple(trials)), WorkerDevice(execution, device, messages.append), stopping)
     return {message.name: message.how for message in messages if isinstance(message, Ended)}

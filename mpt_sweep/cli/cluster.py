@@ -10,10 +10,10 @@ from mpt_sweep.cli import status, summary
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.slurm import submit as slurm
 from mpt_sweep.launch.slurm.site import Site
-from mpt_sweep.launch.states import sweep_state
+from mpt_sweep.launch.states import observed_survey, sweep_state
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution, absolute
-from mpt_sweep.store.survey import stored_run
+from mpt_sweep.store.states import Backlog
 from mpt_sweep.terminal import note, plural
 
 # Looks grow rarer, since each one asks the controller and reads every record.
@@ -24,7 +24,7 @@ def write_report(out_dir: str) -> None:
     """The last job of a submission."""
     from mpt_sweep.report.build import build_report
 
-    print(build_report([Path(out_dir)]))
+    print(build_report([Path(out_dir)], look=observed_survey))
 
 
 def print_scripts(trials: Sequence[Trial], execution: Execution, site: Site) -> None:
@@ -33,6 +33,7 @@ def print_scripts(trials: Sequence[Trial], execution: Execution, site: Site) -> 
 
 
 def submit(trials: Sequence[Trial], execution: Execution, site: Site) -> int:
+    """Submit what is left of the trials, say what was done, and return the exit status."""
     sent, folder = slurm.submit(trials, execution, site, write_report), execution.out_dir
     print(
         f"{plural(len(trials), 'run')}: {sent.done} done already, "
@@ -45,7 +46,7 @@ def submit(trials: Sequence[Trial], execution: Execution, site: Site) -> int:
         )
         print(f"When they end, job {report} writes {folder / 'report'}")
     if sent.done == len(trials):
-        print(summary.results([stored_run(folder, trial) for trial in trials], {}))
+        print(summary.results(Backlog(folder, trials).entries))
     elif site.wait:
         return _wait(trials, folder)
     else:
@@ -56,16 +57,19 @@ def submit(trials: Sequence[Trial], execution: Execution, site: Site) -> int:
 def _wait(trials: Sequence[Trial], out_dir: Path) -> int:
     note("Waiting. Ctrl-C stops the waiting, not the jobs.")
     pause, shown = _FIRST_PAUSE_SECONDS, ""
-    while (state := sweep_state(out_dir)).slurm_jobs or state.counts["running"]:
-        if (line := status.headline(state)) != shown:
-            note(shown := line)
+    while True:
+        found, seen = sweep_state(out_dir)
+        # No jobs at all is not the same as no answer about them.
+        if seen.jobs == [] and not any(entry.state == "running" for entry in found.entries):
+            break
+        if (lines := "\n".join([status.headline(found.entries), *seen.warnings])) != shown:
+            note(shown := lines)
         time.sleep(pause)
         pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
     names = {trial.name for trial in trials}
-    ours = [run for run in state.runs if run.entry.trial.name in names]
-    failures = {run.entry.trial.name: run.cause for run in ours if run.cause}
-    print(summary.results([run.entry for run in ours], failures))
-    return 1 if failures else 0
+    ours = [entry for entry in found.entries if entry.trial.name in names]
+    print(summary.results(ours))
+    return 0 if all(entry.done for entry in ours) else 1
 
 
 def cancel(parser: ArgumentParser, arguments: list[str]) -> int:
@@ -75,5 +79,5 @@ def cancel(parser: ArgumentParser, arguments: list[str]) -> int:
     if not (out_dir / "plans").is_dir() and not (out_dir / "slurm").is_dir():
         raise UserError(f"{out_dir} holds no sweep")
     count = slurm.cancel(out_dir)
-    print(f"Cancelled {plural(count, 'SLURM trial')}. Repeat the sweep's command to carry on.")
+    print(f"Cancelled {plural(count, 'SLURM job')}. Repeat the sweep's command to carry on.")
     return 0

@@ -10,7 +10,14 @@ from importlib import import_module
 from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.terminal import note
 
-_COMMANDS = {"status": "status", "cancel": "cluster", "report": "report", "predict": "predict"}
+# The module in this package that has the function of each name.
+_COMMANDS = {
+    "status": "status",
+    "cancel": "cluster",
+    "forget": "forget",
+    "report": "report",
+    "predict": "predict",
+}
 
 
 def main() -> int:

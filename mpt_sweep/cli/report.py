@@ -8,17 +8,22 @@ def _keys(text: str) -> list[str]:
     return [key.strip() for key in text.split(",")]
 
 
-def report(parser: ArgumentParser, arguments: list[str]) -> int:
-    """Turn the records of one or more sweeps into tables, figures, verdicts and one page."""
-    parser.add_argument("dirs", nargs="+", type=Path, metavar="DIR", help="a sweep's out_dir")
+def add_where(parser: ArgumentParser, verb: str) -> None:
+    """Add `--where`, whose conditions `report.where.matching` applies."""
     parser.add_argument(
         "--where",
         "--filter",
         action="append",
         default=[],
         metavar="CONDITION",
-        help="keep only some runs: 'alpha>2', dataset=cifar10,mnist; repeat it for more conditions",
+        help=f"{verb} only some runs: 'alpha>2', dataset=cifar10,mnist; repeat it for more",
     )
+
+
+def report(parser: ArgumentParser, arguments: list[str]) -> int:
+    """Turn the records of one or more sweeps into tables, figures, verdicts and one page."""
+    parser.add_argument("dirs", nargs="+", type=Path, metavar="DIR", help="a sweep's out_dir")
+    add_where(parser, "keep")
     for flag, text in (
         ("--group-by", "split the tables by these settings, such as alpha"),
         ("--pool", "pool runs although they differ in these settings, such as epochs"),
@@ -31,9 +36,10 @@ def report(parser: ArgumentParser, arguments: list[str]) -> int:
     )
     options = parser.parse_intermixed_args(arguments)
 
+    from mpt_sweep.launch.states import observed_survey
     from mpt_sweep.report.build import build_report
     from mpt_sweep.report.study import Selection
 
     selection = Selection(options.where, options.group_by, options.pool)
-    print(build_report(options.dirs, selection, options.out))
+    print(build_report(options.dirs, selection, options.out, observed_survey))
     return 0

@@ -3,15 +3,21 @@
 import json
 from argparse import ArgumentParser
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mpt_sweep.launch.states import STATES, SweepState, sweep_state
+from mpt_sweep import cost
+from mpt_sweep.cli import summary
+from mpt_sweep.launch.states import Observation, sweep_state
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES, varying_settings
+from mpt_sweep.store.states import STATES, State, StoredRun
 from mpt_sweep.terminal import columns, duration, plural
 
 _MOST_VALUES = 30
+# Printed only if a run is in them.
+_RARE_STATES = ("stopped", "missing", "unreadable")
 
 
 def status(parser: ArgumentParser, arguments: list[str]) -> int:
@@ -19,68 +25,102 @@ def status(parser: ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument("dir", type=Path, help="the sweep's out_dir")
     parser.add_argument("--json", action="store_true", help="print the same for a program to read")
     options = parser.parse_args(arguments)
-    state = sweep_state(absolute(options.dir))
-    print(json.dumps(_as_data(state), indent=1) if options.json else describe(state))
+    found, seen = sweep_state(absolute(options.dir))
+    if options.json:
+        print(json.dumps(_as_data(found.entries, seen), indent=1))
+    else:
+        print(_describe(found.entries, seen))
     return 0
 
 
-def headline(state: SweepState) -> str:
-    counts = ", ".join(f"{count} {name}" for name, count in state.counts.items())
-    left = state.seconds_left
+def headline(runs: Sequence[StoredRun]) -> str:
+    """One line of counts, progress and the time left."""
+    counts = ", ".join(f"{count} {state}" for state, count in _shown_counts(runs).items())
+    left = _seconds_left(runs)
     estimate = "" if left is None else f", about {duration(left)} left"
-    return f"{plural(len(state.runs), 'run')}: {counts}; {state.progress:.0%} done{estimate}"
+    return f"{plural(len(runs), 'run')}: {counts}; {_progress(runs):.0%} done{estimate}"
 
 
-def _by_axis(state: SweepState) -> dict[str, dict[str, dict[str, int]]]:
-    tallies: dict[str, dict[str, Counter[str]]] = {axis: {} for axis in AXES}
-    labels = varying_settings([run.entry.trial.run.settings for run in state.runs])
-    for label, run in zip(labels, state.runs, strict=True):
+def _counts(runs: Sequence[StoredRun]) -> dict[State, int]:
+    tally = Counter(run.state for run in runs)
+    return {state: tally[state] for state in STATES}
+
+
+def _shown_counts(runs: Sequence[StoredRun]) -> dict[State, int]:
+    return {state: n for state, n in _counts(runs).items() if n or state not in _RARE_STATES}
+
+
+def _fraction(run: StoredRun) -> float:
+    return 1 if run.done else run.owner.fraction if run.owner else 0
+
+
+def _cost_left(run: StoredRun) -> float:
+    return cost.core_seconds(run.trial) * (1 - _fraction(run))
+
+
+def _progress(runs: Sequence[StoredRun]) -> float:
+    return 1 - sum(map(_cost_left, runs)) / sum(cost.core_seconds(run.trial) for run in runs)
+
+
+def _seconds_left(runs: Sequence[StoredRun]) -> float | None:
+    """At the pace, and with the number of runs at once, of this moment."""
+    running = [(run, run.owner) for run in runs if run.owner and run.state == "running"]
+    if not running:
+        return None
+    # Pairs of seconds and the modelled cost that they cover.
+    paces = [(owner.seconds_left, _cost_left(run)) for run, owner in running if owner.seconds_left]
+    longest = max((seconds for seconds, _ in paces), default=0)
+    # Short runs end before they report a pace.
+    paces = paces or [
+        (run.record.train_seconds + run.record.evaluation_seconds, cost.core_seconds(run.trial))
+        for run in runs
+        if run.record and run.state == "finished"
+    ]
+    if not paces:
+        return None
+    seconds, covered = map(sum, zip(*paces, strict=True))
+    left = sum(_cost_left(run) for run in runs if run.state in ("queued", "running"))
+    return max(longest, left * seconds / covered / len(running))
+
+
+def _by_axis(runs: Sequence[StoredRun]) -> dict[str, dict[str, dict[State, int]]]:
+    tallies: dict[str, dict[str, Counter[State]]] = {axis: {} for axis in AXES}
+    labels = varying_settings([run.trial.run.settings for run in runs])
+    for label, state in zip(labels, (run.state for run in runs), strict=True):
         for axis, value in label.items():
-            tallies.setdefault(axis, {}).setdefault(value, Counter())[run.state] += 1
+            tallies.setdefault(axis, {}).setdefault(value, Counter())[state] += 1
     return {
-        axis: {value: {name: tally[name] for name in STATES} for value, tally in values.items()}
+        axis: {value: {state: tally[state] for state in STATES} for value, tally in values.items()}
         for axis, values in tallies.items()
     }
 
 
-def _as_data(state: SweepState) -> dict[str, Any]:
+def _as_data(runs: Sequence[StoredRun], seen: Observation) -> dict[str, Any]:
     return {
-        "total": len(state.runs),
-        "counts": state.counts,
-        "progress": state.progress,
-        "seconds_left": state.seconds_left,
-        "slurm_jobs": state.slurm_jobs,
-        "by_axis": _by_axis(state),
+        "total": len(runs),
+        "counts": _counts(runs),
+        "progress": _progress(runs),
+        "seconds_left": _seconds_left(runs),
+        "slurm_jobs": None if seen.jobs is None else len(seen.jobs),
+        "by_axis": _by_axis(runs),
         "runs": [
-            {"run": r.entry.trial.name, "state": r.state, "fraction": r.fraction}
-            | ({"cause": r.cause, "log": r.log} if r.cause else {})
-            for r in state.runs
+            {"run": run.trial.name, "state": run.state, "fraction": _fraction(run)}
+            | ({"cause": run.cause, "log": run.log} if run.cause else {})
+            for run in runs
         ],
-        "warnings": state.warnings,
+        "warnings": seen.warnings,
     }
 
 
-def describe(state: SweepState) -> str:
+def _describe(runs: Sequence[StoredRun], seen: Observation) -> str:
+    shown = list(_shown_counts(runs))
     rows = [
-        [axis, value or "-", *counts.values()]
-        for axis, values in _by_axis(state).items()
+        [axis, value or "-", *(counts[state] for state in shown)]
+        for axis, values in _by_axis(runs).items()
         if len(values) <= _MOST_VALUES
         for value, counts in values.items()
     ]
-    lines = [headline(state), "", columns(["axis", "value", *STATES], rows), ""]
-    lost: dict[tuple[str, str | None], list[str]] = {}
-    for run in state.runs:
-        if run.state == "failed":
-            lines.append(f"FAILED {run.entry.trial.name}: {run.cause}{_log(run.log)}")
-        elif run.state == "lost":
-            lost.setdefault((run.cause, run.log), []).append(run.entry.trial.name)
-    for (cause, log), names in lost.items():
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        lines.append(f"LOST {names[0]}{more}: {cause}{_log(log)}")
-    if lost or state.counts["failed"]:
-        lines.append("Repeat the sweep's command to retry these.")
-    return "\n".join(lines + state.warnings).rstrip()
-
-
-def _log(path: str | None) -> str:
-    return f"\n  log: {path}" if path else ""
+    lines = [headline(runs), "", columns(["axis", "value", *shown], rows), ""]
+    if causes := summary.causes(runs):
+        lines += [*causes, "Repeat the sweep's command to retry these, or drop them with `forget`."]
+    return "\n".join(lines + seen.warnings).rstrip()

@@ -1,5 +1,6 @@
 """What a sweep prints before it starts and when it ends."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,8 @@ from mpt_sweep import cost
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.runs import DEMO_NOTICE, varying_settings
 from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.store.survey import StoredRun, stored_run
+from mpt_sweep.store.reading import names_in
+from mpt_sweep.store.states import Backlog, StoredRun
 from mpt_sweep.terminal import columns, duration, plural
 
 _METRICS = {"train_accuracy": "train acc", "test_accuracy": "test acc", "noise_auc": "noise AUC"}
@@ -35,40 +37,67 @@ def _table(rows: list[dict[str, Any]]) -> str:
     return columns(header, ([row.get(key, "-") for key in header] for row in rows))
 
 
-def dry_run(trials: Sequence[Trial], out_dir: Path) -> tuple[str, list[Trial]]:
-    """The listing, and the trials that have work left."""
-    unchecked = {path.parent.name.rpartition("-")[0] for path in out_dir.glob("runs/*/record.json")}
-    rows, pending, flops = varying_settings([trial.run.settings for trial in trials]), [], 0.0
-    for row, trial in zip(rows, trials, strict=True):
-        folder = RunFolder.of(out_dir, trial.name)
-        if not trial.run.train.fingerprint and trial.run.settings.name in unchecked:
-            row["state"] = "done (data not checked)"
-        elif stored_run(out_dir, trial).done:
-            row["state"] = "done"
-        elif folder.record.exists() or folder.draft.exists():
-            row["state"] = "to evaluate"
-            pending.append(trial)
-        else:
-            row["state"] = "to resume" if folder.checkpoint.exists() else "to train"
-            flops += cost.training_flops(trial.run)
-            pending.append(trial)
-        row["PFLOP"] = f"{cost.training_flops(trial.run) / 1e15:.3g}"
+def dry_run(backlog: Backlog, out_dir: Path) -> tuple[str, list[Trial]]:
+    """The listing, and the trials that a submission would take."""
+    trials = [entry.trial for entry in backlog.entries]
+    # Without its data a run's name has no known end, so a record under any end counts.
+    unchecked = {trial.run.settings.name for trial in trials if not trial.run.train.fingerprint}
+    stored = {
+        start
+        for name in (names_in(out_dir / "runs") if unchecked else ())
+        if (start := name.rpartition("-")[0]) in unchecked
+        and os.path.exists(RunFolder.of(out_dir, name).record)  # noqa: PTH110 (never raises)
+    }
+    pending = [entry for entry in backlog.pending if entry.trial.run.settings.name not in stored]
+    work = {entry.trial.name: _next_step(entry) for entry in pending}
+    rows, flops = varying_settings([trial.run.settings for trial in trials]), 0.0
+    for row, entry in zip(rows, backlog.entries, strict=True):
+        run, step = entry.trial.run, work.get(entry.trial.name)
+        row["state"] = "(data not checked)" if run.settings.name in stored else entry.state
+        row["work"] = step or "done"
+        row["PFLOP"] = f"{cost.training_flops(run) / 1e15:.3g}"
+        flops += cost.training_flops(run) if step in ("to train", "to resume") else 0
     petaflop = f"{flops / 1e15:,.0f}" if flops >= 1e17 else f"{flops / 1e15:.3g}"
     lines = [
         _table(rows),
         f"Dry run: {plural(len(trials), 'run')}, {len(trials) - len(pending)} done, "
         f"{len(pending)} to run.",
         f"Training left: {petaflop} PFLOP if none diverges. On one CPU core with bfloat16, roughly "
-        f"{duration(sum(map(cost.core_seconds, pending)))} with evaluation.",
+        f"{duration(sum(cost.core_seconds(e.trial) for e in pending))} with evaluation.",
         "GPU speed is unmeasured; one that sustains 100 TFLOP/s would train for "
         f"{flops / 3.6e17:.3g} hours.",
     ]
     if any(trial.run.settings.model.target for trial in trials):
         lines.append("Your own model is counted as a ResNet-18.")
-    return "\n".join(lines), pending
+    return "\n".join(lines), [e.trial for e in backlog.unassigned if e.trial.name in work]
 
 
-def results(entries: Sequence[StoredRun], failures: dict[str, str]) -> str:
+def _next_step(entry: StoredRun) -> str:
+    if entry.damage:
+        return "to repair"
+    files = names_in(entry.folder.path)
+    if entry.record or entry.folder.draft.name in files:
+        return "to evaluate"
+    return "to resume" if entry.folder.checkpoint.name in files else "to train"
+
+
+def causes(entries: Sequence[StoredRun]) -> list[str]:
+    """Why runs have no result. Those that one task or sweep left undone are named together."""
+    groups: dict[tuple[str, str, str | None, str], list[str]] = {}
+    for entry in (entry for entry in entries if entry.cause):
+        alone = entry.trial.name if entry.state == "failed" else ""
+        groups.setdefault((entry.state, entry.cause, entry.log, alone), []).append(entry.trial.name)
+    return [
+        f"{state.upper()} {names[0]}"
+        + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        + f": {cause}"
+        + (f"\n  see {log}" if log else "")
+        for (state, cause, log, _), names in groups.items()
+    ]
+
+
+def results(entries: Sequence[StoredRun]) -> str:
+    """A table of the runs' states and headline figures, and the causes of any gaps."""
     rows, states = [], Counter[str]()
     labels = varying_settings([entry.trial.run.settings for entry in entries])
     # What all runs share is said once, which keeps the table narrow.
@@ -76,8 +105,7 @@ def results(entries: Sequence[StoredRun], failures: dict[str, str]) -> str:
     labels = [{k: v for k, v in label.items() if k not in shared} for label in labels]
     several = any(len(entry.trial.evaluations) > 1 for entry in entries)
     for label, entry in zip(labels, entries, strict=True):
-        failed = entry.trial.name in failures
-        state = "failed" if failed else entry.status if entry.done else "unfinished"
+        state = entry.state
         states[state] += 1
         for number, evaluation in enumerate(entry.trial.evaluations, 1):
             figures = entry.record.headline(evaluation) if entry.record else {}
@@ -97,15 +125,10 @@ def results(entries: Sequence[StoredRun], failures: dict[str, str]) -> str:
     lines.append(
         f"{plural(len(entries), 'run')}: " + ", ".join(f"{n} {s}" for s, n in states.items())
     )
-    failed_entries = [entry for entry in entries if entry.trial.name in failures]
-    for entry in failed_entries[:_MOST_FAILURES]:
-        lines.append(
-            f"FAILED {entry.trial.name}: {failures[entry.trial.name]}\n  see {entry.folder.failure}"
-        )
-    if len(failed_entries) > _MOST_FAILURES:
-        lines.append(
-            f"and {len(failed_entries) - _MOST_FAILURES} more; the status command lists all."
-        )
+    explained = causes(entries)
+    lines += explained[:_MOST_FAILURES]
+    if len(explained) > _MOST_FAILURES:
+        lines.append(f"and {len(explained) - _MOST_FAILURES} more; the status command lists all.")
     return "\n".join(lines)
 
 

@@ -2,25 +2,24 @@
 
 import shlex
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 from mpt_sweep.cli import summary
 from mpt_sweep.errors import UserError
 from mpt_sweep.installation import code_version
 from mpt_sweep.launch.allocation import this_machine
+from mpt_sweep.launch.moves import StopWhenMoved
 from mpt_sweep.launch.pool import Outcome, run_trials
 from mpt_sweep.launch.slurm.site import Site, load_site
+from mpt_sweep.launch.states import free_abandoned, observe
 from mpt_sweep.planning.compose import Composed, compose, show_if_asked
 from mpt_sweep.planning.preflight import preflight
 from mpt_sweep.planning.trials import make_trials
-from mpt_sweep.signals import StopFlag
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.store.claims import Claim
-from mpt_sweep.store.plans import activity_folder, save_plan
-from mpt_sweep.store.survey import StoredRun, stored_run
+from mpt_sweep.store.plans import announce_sweep, save_plan
+from mpt_sweep.store.records import Failure
+from mpt_sweep.store.states import Backlog, StoredRun
 from mpt_sweep.terminal import listed, note, plural
 
 
@@ -70,8 +69,11 @@ def run_sweep(arguments: Sequence[str], *, prepare_only: bool = False) -> Swept:
             check_ready(execution)
     trials, notes = make_trials(composed.points, execution)
     print(summary.describe_data(trials, notes), flush=True)
+    backlog = Backlog(execution.out_dir, trials)
     if execution.dry_run:
-        listing, pending = summary.dry_run(trials, execution.out_dir)
+        for warning in observe(execution.out_dir, backlog.entries).warnings:
+            note(warning)
+        listing, pending = summary.dry_run(backlog, execution.out_dir)
         print(listing)
         if site:
             cluster.print_scripts(pending, execution, site)
@@ -80,13 +82,11 @@ def run_sweep(arguments: Sequence[str], *, prepare_only: bool = False) -> Swept:
         preflight(trials)
         print(f"The data for {plural(len(trials), 'run')} is ready in {execution.cache}")
         return Swept(trials, execution)
-    stored = [stored_run(execution.out_dir, trial) for trial in trials]
-    _note_other_versions(stored)
-    pending = [run.trial for run in stored if not run.done]
-    preflight(pending)
+    _note_other_versions(backlog.entries)
+    preflight([entry.trial for entry in backlog.pending])
     if site:
         return Swept(trials, execution, cluster.submit(trials, execution, site))
-    return Swept(trials, execution, _run_here(trials, pending, execution))
+    return Swept(trials, execution, _run_here(backlog, execution))
 
 
 def _note_other_versions(stored: Sequence[StoredRun]) -> None:
@@ -103,20 +103,32 @@ def _note_other_versions(stored: Sequence[StoredRun]) -> None:
         )
 
 
-def _run_here(trials: Sequence[Trial], pending: Sequence[Trial], execution: Execution) -> int:
-    out_dir, outcome, done = execution.out_dir, Outcome(), len(trials) - len(pending)
-    activity = activity_folder(save_plan(out_dir, trials))
+def _run_here(backlog: Backlog, execution: Execution) -> int:
+    out_dir, outcome, pending = execution.out_dir, Outcome(), backlog.pending
+    trials = [entry.trial for entry in backlog.entries]
+    plan_file = save_plan(out_dir, trials)
     print(
-        f"{plural(len(trials), 'run')}: {done} done already, {len(pending)} to run.",
+        f"{plural(len(trials), 'run')}: {backlog.done} done already, {len(pending)} to run.",
         flush=True,
     )
     if pending:
-        with StopFlag() as stop, Claim.take(activity) or nullcontext():
-            machine = this_machine(execution.device, pending)
-            outcome = run_trials(
-                trials, {trial.name for trial in pending}, execution, machine, stop
-            )
-    print(summary.results(list(map(partial(stored_run, out_dir), trials)), outcome.failures))
+        with StopWhenMoved(out_dir) as stop, announce_sweep(plan_file):
+            free_abandoned(out_dir, pending)
+            machine = this_machine(execution.device, [entry.trial for entry in pending])
+            names = {entry.trial.name for entry in pending}
+            outcome = run_trials(trials, names, execution, machine, stop)
+        if stop.moved:
+            note(f"Stopped, since {out_dir} was moved or deleted. Repeat with its new out_dir.")
+            return 1
+        for entry in pending:
+            entry.read_files()
+        if unfinished := [entry for entry in pending if not entry.done]:
+            observe(out_dir, unfinished)
+        for entry in unfinished:
+            if entry.trial.name in outcome.failures and not entry.failure:  # as on a full disk
+                cause = outcome.failures[entry.trial.name]
+                entry.failure = Failure(cause=cause, traceback="", time=0, log=None)
+    print(summary.results(backlog.entries))
     if outcome.unfinished:
         note("Stopped. Repeat the command to carry on from the checkpoints.")
         return 128 + stop.received[0]

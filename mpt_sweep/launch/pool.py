@@ -231,7 +231,7 @@ class Pool:
             self._health.worker_failed(worker.device)
         elif ended.how != "failed" and ended.advanced:
             self._health.run_advanced(worker.device)
-        if ended.how == "busy":
+        if ended.how == "running":
             note(f"{ended.name} is being run by another process; waiting for it.")
             self._elsewhere.append(alone)
         elif ended.how == "stopped" or (ended.how == "failed" and self._may_retry(worker, ended)):

@@ -1,137 +1,139 @@
-"""The state of each run, from the files and from SLURM's queue."""
+"""Adds to runs' files what else decides their states: claims, local sweeps and SLURM's queue."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpt_sweep import cost
+from mpt_sweep.errors import UserError
 from mpt_sweep.launch.slurm import queue
-from mpt_sweep.launch.slurm.submissions import (
-    Submission,
-    is_our_job,
-    job_names,
-    promised,
-    submissions_in,
-)
-from mpt_sweep.store.claims import Owner, owner_of
-from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.store.plans import Plan, activity_folder
-from mpt_sweep.store.reading import read
-from mpt_sweep.store.survey import StoredRun, survey
+from mpt_sweep.launch.slurm.queue import Queued
+from mpt_sweep.launch.slurm.submissions import Submission, job_names, submissions_in
+from mpt_sweep.store.claims import Claim, Owner, owner_of
+from mpt_sweep.store.plans import local_launches, plan_files
+from mpt_sweep.store.reading import complaint, noting_unreadable
+from mpt_sweep.store.states import Launch, State, StoredRun
+from mpt_sweep.store.survey import Survey, survey
 
-STATES = ("queued", "running", "finished", "diverged", "failed", "lost")
+_SECONDS_FOR_QUEUE = 30
+# When every run is done, the queue decides no state.
+_SECONDS_FOR_IDLE_QUEUE = 3
 
 
 @dataclass
-class RunState:
-    entry: StoredRun
-    state: str
-    fraction: float = 0
-    seconds_left: float | None = None
-    cause: str = ""
-    log: str | None = None
+class Observation:
+    """What was seen besides the runs."""
 
-    @property
-    def cost_left(self) -> float:
-        return cost.core_seconds(self.entry.trial) * (1 - self.fraction)
+    # The folder's jobs, or None if the controller did not answer.
+    jobs: list[Queued] | None = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class SweepState:
-    runs: list[RunState]
-    slurm_jobs: int
-    warnings: list[str]
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {state: sum(run.state == state for run in self.runs) for state in STATES}
-
-    @property
-    def progress(self) -> float:
-        whole = sum(cost.core_seconds(run.entry.trial) for run in self.runs)
-        return 1 - sum(run.cost_left for run in self.runs) / whole
-
-    @property
-    def seconds_left(self) -> float | None:
-        """At the pace, and with the number of runs at once, of this moment."""
-        running = [run for run in self.runs if run.state == "running"]
-        # Pairs of seconds and the modelled cost that they cover.
-        paces = [(run.seconds_left, run.cost_left) for run in running if run.seconds_left]
-        longest = max((seconds for seconds, _ in paces), default=0)
-        # Short runs end before they report a pace.
-        paces = paces or [
-            (record.train_seconds + record.evaluation_seconds, cost.core_seconds(run.entry.trial))
-            for run in self.runs
-            if run.state == "finished" and (record := run.entry.record)
-        ]
-        if not running or not paces:
-            return None
-        seconds, covered = map(sum, zip(*paces, strict=True))
-        left = sum(run.cost_left for run in self.runs if run.state in ("queued", "running"))
-        return max(longest, left * seconds / covered / len(running))
-
-
-def owner_outside_slurm(folder: RunFolder) -> Owner | None:
-    """For our own tasks the queue knows better: a dead node's claim stays fresh for a while."""
-    owner = owner_of(folder.path)
-    return None if owner is None or is_our_job(owner.slurm_job) else owner
-
-
-def sweep_state(out_dir: Path) -> SweepState:
-    submissions = submissions_in(out_dir)
-    blind = bool(submissions) and not queue.available()
-    # The queue first: a run that ends between the two looks is then seen to be done.
-    live = [] if blind else queue.queued(job_names(submissions))
-    held, local = promised(submissions, live), _planned_locally(out_dir)
+def sweep_state(out_dir: Path) -> tuple[Survey, Observation]:
+    """Every run that the folder holds or was asked for, each in its present state."""
     found = survey(out_dir)
-
-    def state_of(entry: StoredRun) -> RunState:
-        if entry.done:
-            return RunState(entry, entry.status, 1)
-        tasks = held.get(entry.trial.name, [])
-        owner = owner_of(entry.folder.path) if tasks or blind else owner_outside_slurm(entry.folder)
-        if owner:
-            return RunState(entry, "running", owner.fraction, owner.seconds_left)
-        if any(not submission.saw(entry.failure) for submission, _ in tasks):
-            return RunState(entry, "queued")
-        if entry.cause:
-            log = (entry.failure.log or str(entry.folder.failure)) if entry.failure else None
-            return RunState(entry, "failed", cause=entry.cause, log=log)
-        return RunState(entry, "queued" if entry.trial.name in local else "lost")
-
-    runs = [state_of(entry) for entry in found.entries]
-    _explain_losses([run for run in runs if run.state == "lost"], submissions)
-    unseen = ["SLURM is not on the path here, so queued runs count as lost."] if blind else []
-    return SweepState(runs, len(live), found.unreadable + unseen)
+    seen = observe(out_dir, found.entries)
+    seen.warnings = list(dict.fromkeys(found.unreadable + seen.warnings))
+    return found, seen
 
 
-def _planned_locally(out_dir: Path) -> set[str]:
-    active = (path for path in out_dir.glob("plans/*.json") if owner_of(activity_folder(path)))
-    plans = (read(path, Plan) for path in active)
-    return {run.name for plan in plans if plan for run, _ in plan.runs}
+def observed_survey(out_dir: Path) -> Survey:
+    """The runs of `sweep_state`, as the report takes them."""
+    return sweep_state(out_dir)[0]
 
 
-def _explain_losses(lost: list[RunState], submissions: list[Submission]) -> None:
-    unexplained = {run.entry.trial.name: run for run in lost}
-    for run in lost:
-        run.cause = "stopped or cancelled before it finished"
-    for submission in reversed(submissions):
-        if not unexplained or not (manifest := submission.manifest()):
+def observe(
+    out_dir: Path, entries: Sequence[StoredRun], live: list[Queued] | None = None
+) -> Observation:
+    """Fill in who has or last had each run. SLURM is asked, unless `live` has its answer."""
+    seen = Observation(live)
+    unfinished = {entry.trial.name: entry for entry in entries if not entry.done}
+    submissions = submissions_in(out_dir, seen.warnings)
+    unknown: State = "queued"
+    if live is None:
+        live, unknown = _ask_queue(submissions, bool(unfinished), seen)
+    launches: list[Launch] = []
+    with noting_unreadable(seen.warnings):
+        for path in plan_files(out_dir):
+            with noting_unreadable(seen.warnings):
+                launches += local_launches(path, only_live=not unfinished)
+    for submission in submissions:
+        with noting_unreadable(seen.warnings):
+            launches += submission.launches(live, unfinished, unknown)
+            if submission.place == "original" and _was_cut_short(submission):
+                seen.warnings.append(
+                    f"The submission {submission.folder.name} was cut short, so only some of its "
+                    "jobs may be queued. Repeat the sweep's command to replace it."
+                )
+    by_name = {entry.trial.name: entry for entry in entries}
+    for launch in sorted(launches, key=lambda launch: launch.asked):
+        for name in launch.trials.keys() & by_name.keys():
+            by_name[name].launches.append(launch)
+    # The files last: a run that ends between two looks is then seen to be done.
+    for entry in unfinished.values():
+        try:
+            owner = owner_of(entry.folder.path)
+        except OSError as error:
+            entry.damage = entry.damage or complaint(error)
             continue
-        for number, array in enumerate(manifest.arrays):
-            for index, places in enumerate(array):
-                names = (manifest.plan.runs[at][0].name for at in places)
-                runs = [unexplained.pop(name) for name in names if name in unexplained]
-                if runs and (log := submission.log_of(number, index)):
-                    cause = f"its task ended first: {_last_words(log)}"
-                    for run in runs:
-                        run.cause, run.log = cause, str(log)
+        entry.owner = None if owner and live is not None and _is_gone(owner, live) else owner
+        entry.read_files()
+    return seen
 
 
-def _last_words(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 4096))
-        lines = file.read().decode(errors="replace").strip().splitlines() or ["its log is empty"]
-    # srun's "Exited with exit code" only repeats that something went wrong.
-    telling = (line for line in reversed(lines) if re.search("error|failed", line, re.IGNORECASE))
-    return next((line for line in telling if "Exited with exit code" not in line), lines[-1])
+def _ask_queue(
+    submissions: list[Submission], needed: bool, seen: Observation
+) -> tuple[list[Queued] | None, State]:
+    """The folder's jobs, or else None and the state of the runs that tasks may still have."""
+    seen.jobs = []
+    if not queue.available():
+        if needed and any(submission.place == "original" for submission in submissions):
+            seen.warnings.append("SLURM is not on the path here, so queued runs count as missing.")
+        return None, "missing"
+    try:
+        seconds = _SECONDS_FOR_QUEUE if needed else _SECONDS_FOR_IDLE_QUEUE
+        seen.jobs = queue.queued(job_names(submissions), seconds)
+    except UserError as error:
+        seen.jobs = None
+        guess = ", so a task counts as queued unless its log shows its end" if needed else ""
+        seen.warnings.append(f"{error}{guess}.")
+    return seen.jobs, "queued"
+
+
+def _was_cut_short(submission: Submission) -> bool:
+    # In this order, since a submitter lets go only after it has written the receipt.
+    return not owner_of(submission.folder.parent) and not submission.is_complete()
+
+
+def _is_gone(owner: Owner, live: list[Queued]) -> bool:
+    """For our own tasks the queue knows better: a dead node's claim stays fresh for a while."""
+    return owner.is_task and not any(
+        job.on_a_node and job.name == owner.slurm_job and owner.slurm_index in (None, job.index)
+        for job in live
+    )
+
+
+def free_abandoned(
+    out_dir: Path, entries: Sequence[StoredRun], task: tuple[str, int] | None = None
+) -> None:
+    """Release the claims of tasks that SLURM has ended, so that nobody waits for them to go stale.
+
+    A task gives its own job name and index, since any claim under them is from an earlier node.
+    """
+    claimed = []
+    for entry in entries:
+        with suppress(OSError):
+            if (owner := owner_of(entry.folder.path)) and owner.is_task:
+                claimed.append((entry, owner))
+    if not claimed:
+        return
+    # The queue after the claims: a task that starts between the looks is then seen to be running.
+    live = None
+    with suppress(UserError):
+        live = queue.queued(job_names(submissions_in(out_dir, [])), _SECONDS_FOR_QUEUE)
+    for entry, owner in claimed:
+        ours = (owner.slurm_job, owner.slurm_index) == task
+        if ours or (live is not None and _is_gone(owner, live)):
+            with suppress(OSError):
+                if claim := Claim.take(entry.folder.path, dead=owner):
+                    claim.release()

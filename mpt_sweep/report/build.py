@@ -1,7 +1,7 @@
 """Writes a report's files."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mpt_sweep import atomic
@@ -12,17 +12,22 @@ from mpt_sweep.report.page import render_page
 from mpt_sweep.report.study import Selection, Study, make_study
 from mpt_sweep.report.table import Table, to_csv
 from mpt_sweep.report.verdicts import verdicts
+from mpt_sweep.store.survey import Survey, survey
 
 _MOST_PROBLEMS_PRINTED = 20
 
 
 def build_report(
-    folders: Sequence[Path], selection: Selection | None = None, out: Path | None = None
+    folders: Sequence[Path],
+    selection: Selection | None = None,
+    out: Path | None = None,
+    look: Callable[[Path], Survey] = survey,
 ) -> str:
     """Returns the text for the terminal."""
-    study = make_study(collect(folders), selection or Selection())
-    out = out or folders[0] / "report"
-    out.mkdir(parents=True, exist_ok=True)
+    study = make_study(collect(folders, look), selection or Selection())
+    # Never the out_dir itself, which may have been moved away meanwhile.
+    out, parents = out or folders[0] / "report", out is not None
+    out.mkdir(parents=parents, exist_ok=True)
     numbered = (tables.table1, tables.table2, tables.table3)
     main = [*(make(study, True) for make in numbered), paper.table4(study)]
     tested = verdicts(study)
@@ -58,13 +63,13 @@ def build_report(
 
 def _problems(study: Study) -> list[str]:
     runs = study.runs[~study.runs["evaluated"]]
-    lines = [
-        f"{'not fully evaluated' if status == 'finished' else status}: {name}"
-        + f" ({cause})" * bool(cause)
-        for name, status, cause in zip(runs["run"], runs["status"], runs["cause"], strict=True)
-    ]
     # Plain absences are the least informative, and can be many.
-    return study.collection.unreadable + sorted(lines, key=lambda line: line.startswith("missing"))
+    runs = runs.sort_values("cause", key=lambda causes: causes == "", kind="stable")
+    return study.collection.unreadable + [
+        f"{state}{', not fully evaluated' * (status == 'finished')}: {name}"
+        + f" ({cause})" * bool(cause)
+        for name, status, state, cause in runs[["run", "status", "state", "cause"]].to_numpy()
+    ]
 
 
 def _latex_document(members: list[Table]) -> str:

@@ -1,8 +1,7 @@
 """Stored runs as one table."""
 
-import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ from mpt_sweep.specs.components import LOGIT_SCORES, Component
 from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES, ImageSet, as_text
-from mpt_sweep.store.survey import StoredRun, survey
+from mpt_sweep.store.states import StoredRun
+from mpt_sweep.store.survey import Survey, survey
 
 HEADLINE = ["train_accuracy", "test_accuracy", "noise_auc", *(f"auroc_{s}" for s in LOGIT_SCORES)]
 
@@ -33,21 +33,14 @@ class Collection:
     conflicts: list[str]
 
 
-def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
-    """One row for each run in the given `out_dir`s, as in the report's runs.csv.
-
-    A diverged, failed or missing run has its row, with NaN for its metrics.
-    """
-    return collect([Path(folder) for folder in folders]).runs
-
-
-def collect(folders: Sequence[Path]) -> Collection:
+def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) -> Collection:
+    """The runs of all folders. `look` reads one, and may know more of its states than files say."""
     if not folders:
         raise UserError("give at least one out_dir")
     found: dict[tuple[str, str], tuple[StoredRun, Evaluation]] = {}
     unreadable, conflicts, duplicates = [], [], 0
     for folder in dict.fromkeys(map(absolute, folders)):
-        surveyed = survey(folder)
+        surveyed = look(folder)
         unreadable += surveyed.unreadable
         for entry in surveyed.entries:
             for evaluation in entry.trial.evaluations:
@@ -137,6 +130,7 @@ def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -
     outcome: dict[str, Any] = {
         "run": entry.trial.name,
         "status": entry.status,
+        "state": entry.state,
         "evaluated": record is not None and record.covers(evaluation.keys),
         "at_chance": False,
         "detectors": tuple(labels[detector.key] for detector in evaluation.detectors),

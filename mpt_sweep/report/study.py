@@ -1,7 +1,5 @@
 """Chooses runs and sorts them into panels, within which they may be pooled."""
 
-import operator
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,13 +9,13 @@ import pandas as pd
 from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.report import method
 from mpt_sweep.report.collect import Collection
+from mpt_sweep.report.where import matching
 from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, ImageSet, as_text
-from mpt_sweep.store.survey import StoredRun
-from mpt_sweep.terminal import listed, plural
+from mpt_sweep.store.states import STATES, StoredRun
+from mpt_sweep.terminal import plural
 
-_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 # Settings that follow from another: pooled along with it, and named only if they add something.
 _FOLLOWERS = {"train_data": ("test_data",), "ood": ("ood_data",), "ood_fit": ("ood_data",)}
 _FINGERPRINTS = ("train_data", "test_data", "ood_data")
@@ -79,7 +77,8 @@ class Study:
     @cached_property
     def gaps(self) -> dict[str, int]:
         status = self.runs["status"]
-        counts = {name: int((status == name).sum()) for name in ("missing", "failed", "unreadable")}
+        absent = [state for state in ("missing", *STATES) if state not in ("finished", "diverged")]
+        counts: dict[str, int] = {state: int((status == state).sum()) for state in absent}
         counts["not fully evaluated"] = int(
             ((status == "finished") & ~self.runs["evaluated"]).sum()
         )
@@ -130,8 +129,7 @@ def make_study(collection: Collection, selection: Selection) -> Study:
             raise UserError(f"no run has a setting named {key}.{suggestion(key, settings)}")
     if fixed := {"dataset", "loss"} & set(selection.pool):
         raise UserError(f"the tables are laid out by {fixed.pop()}, so it cannot be pooled")
-    for condition in selection.where:
-        runs = _filtered(runs, condition)
+    runs = matching(runs, selection.where)
 
     def pooled(key: str) -> bool:
         return any(
@@ -178,34 +176,3 @@ def _labels(runs: pd.DataFrame, keys: list[str]) -> pd.Series:
         if not minor or longer.nunique() > labels.nunique():
             labels = longer
     return labels.str.removeprefix(", ")
-
-
-def _filtered(runs: pd.DataFrame, condition: str) -> pd.DataFrame:
-    parsed = re.fullmatch(r"\s*([^<>=!]+?)\s*(>=|<=|!=|==|=|>|<)\s*(.*?)\s*", condition)
-    if not parsed:
-        raise UserError(f"--where {condition}: write it like 'alpha>2' or dataset=cifar10,mnist")
-    key, sign, text = parsed.groups()
-    if key not in runs:
-        raise UserError(f"--where {condition}: no column is named {key}.{suggestion(key, runs)}")
-    try:
-        kept = runs[_matches(runs[key], sign, text)]
-    except ValueError:
-        raise UserError(f"--where {condition}: {key} and {text} are not both numbers") from None
-    if kept.empty:
-        present = listed([as_text(value) for value in runs[key].unique()])
-        raise UserError(f"no run is left after --where {condition}; {key} is {present}")
-    return kept
-
-
-def _matches(column: pd.Series, sign: str, text: str) -> pd.Series:
-    if sign in _COMPARISONS:
-        return _COMPARISONS[sign](column.map(as_text).astype(float), float(text))
-    words = [word.strip() for word in text.split(",")]
-    if column.name == "detectors":
-        equal = column.map(lambda names: not set(words).isdisjoint(names))
-    elif pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
-        equal = column.isin([float(word) for word in words])
-    else:
-        words += [word.title() for word in words if word in ("true", "false")]
-        equal = column.map(as_text).isin([text, *words])
-    return ~equal if sign == "!=" else equal

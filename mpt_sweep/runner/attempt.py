@@ -13,7 +13,7 @@ from mpt_sweep.evaluation.evaluator import Evaluator
 from mpt_sweep.installation import code_version
 from mpt_sweep.models.build import build_model
 from mpt_sweep.runner.device import WorkerDevice
-from mpt_sweep.runner.messages import Ending, Progress
+from mpt_sweep.runner.messages import Progress
 from mpt_sweep.runner.tensors import read_tensors, read_weights, write_tensors
 from mpt_sweep.specs.evaluations import Trial, merge_evaluations
 from mpt_sweep.store.claims import Claim, ClaimLost
@@ -21,6 +21,7 @@ from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import Unreadable, read_bytes
 from mpt_sweep.store.records import Environment, Record
 from mpt_sweep.store.same_code import code_in_effect
+from mpt_sweep.store.states import State
 from mpt_sweep.terminal import note
 from mpt_sweep.training.own_state import OwnState, Unsavable
 from mpt_sweep.training.trainer import Trainer
@@ -31,7 +32,7 @@ _PROGRESS_SECONDS = 0.25
 class _Leave(BaseException):
     """Not an Exception, since it may pass through a user's measurement."""
 
-    def __init__(self, how: Ending) -> None:
+    def __init__(self, how: State) -> None:
         self.how = how
 
 
@@ -64,10 +65,10 @@ class Attempt:
         """Whether the user's modules now hold something that a later run would inherit."""
         return self._own_modules is not None and self._own_modules.changed()
 
-    def steps(self) -> Generator[None, None, Ending]:
+    def steps(self) -> Generator[None, None, State]:
         claim = Claim.take(self._folder.path)
         if claim is None:
-            return "busy"
+            return "running"
         with claim:
             self._claim = claim
             try:
@@ -75,9 +76,9 @@ class Attempt:
             except _Leave as leaving:
                 return leaving.how
             except ClaimLost:
-                return "busy"
+                return "running"
 
-    def _complete(self) -> Generator[None, None, Ending]:
+    def _complete(self) -> Generator[None, None, State]:
         folder = self._folder
         try:
             published = folder.read_record()
@@ -245,7 +246,7 @@ class Attempt:
             try:
                 self._save(save)
             except ClaimLost:
-                raise _Leave("busy") from None
+                raise _Leave("running") from None
         if stopping:
             raise _Leave("stopped")
 

@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mpt_sweep.specs.evaluations import Trial
-
-# "busy" means that another process has the run.
-Ending = Literal["finished", "diverged", "stopped", "busy", "failed"]
+from mpt_sweep.store.states import State
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Verifying:
 @dataclass(frozen=True)
 class Ended:
     name: str
-    how: Ending
+    how: State  # "running" if another process has the run
     advanced: bool = False
     cause: str = ""
     traceback: str = ""

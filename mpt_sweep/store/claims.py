@@ -2,41 +2,66 @@
 
 Claims are numbered files, and the highest number owns the folder. Taking over means creating
 the next number, which only one contender can do. An owner keeps its file fresh, and checks
-before every write that nobody has taken over.
+before every write that nobody has taken over and that the folder is still where it was.
 """
 
-import errno
 import os
+import re
 import socket
 import threading
 import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import psutil
 from pydantic import BaseModel, ValidationError
 
 from mpt_sweep import atomic
+from mpt_sweep.store.folders import make_folder
+from mpt_sweep.store.reading import ABSENT, names_in, patiently
 
 HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 120
 # A claim is empty for a moment after its creation, or for good if its owner died then.
 _EMPTY_STALE_SECONDS = 10
+# One length for every write, so that each replaces all of the last and needs no new disk space.
+_LEAST_BYTES = 1024
+_PREFIX = ".claim."
+
+# "copied" is a claim that came with a copy of the folder; its owner works in the original.
+Standing = Literal["held", "released", "dead", "copied"]
 
 
 class ClaimLost(Exception):
-    """This process seemed dead for so long that another took over."""
+    """Another process took over while this one seemed dead, or the folder was moved."""
 
 
 class Owner(BaseModel):
+    """What a claim file holds."""
+
     machine: str = ""
     pid: int = 0
     born: float = 0
     slurm_job: str | None = None
+    slurm_index: int | None = None
+    # The claim file as its owner made it, which tells it from a copy.
+    path: str | None = None
+    inode: int | None = None
+    released: bool = False
+    # For a local sweep, the time of its plan.
+    asked: float | None = None
     fraction: float = 0
     seconds_left: float | None = None
+
+    @property
+    def is_task(self) -> bool:
+        """Whether it is one of our SLURM tasks, and not a local sweep in a user's own job."""
+        return re.fullmatch(r"mpt-\d{8}-\d{6}-[0-9a-f]{8}-\w+", self.slurm_job or "") is not None
+
+    def is_process_of(self, other: "Owner") -> bool:
+        return (self.machine, self.pid, self.born) == (other.machine, other.pid, other.born)
 
 
 @cache
@@ -58,93 +83,146 @@ def _born(pid: int) -> float | None:
 
 
 def _latest(folder: Path) -> int:
-    numbers = (path.suffix[1:] for path in folder.glob(".claim.*"))
-    return max((int(number) for number in numbers if number.isdigit()), default=0)
+    numbers = (name.removeprefix(_PREFIX) for name in names_in(folder) if name.startswith(_PREFIX))
+    return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
 
-def _live_owner(path: Path) -> Owner | None:
-    try:
+def _inspect(path: Path) -> tuple[Owner, Standing] | None:
+    def look() -> tuple[os.stat_result, bytes]:
         # Opening the file makes NFS refresh its cached attributes.
         with path.open("rb") as file:
-            age = time.time() - os.fstat(file.fileno()).st_mtime
-            if age > STALE_SECONDS:
-                return None
-            owner = Owner.model_validate_json(file.read())
-    except FileNotFoundError:
+            return os.fstat(file.fileno()), file.read()
+
+    try:
+        details, content = patiently(look)
+    except ABSENT:
         return None
-    except OSError as error:
-        if error.errno != errno.ESTALE:
-            raise
-        return Owner()  # on NFS, its owner's heartbeat replaced it just now
+    # A heartbeat is as unlikely to lie far in the future as in the past.
+    age = abs(time.time() - details.st_mtime)
+    try:
+        owner = Owner.model_validate_json(content)
     except ValidationError:
-        return Owner() if age < _EMPTY_STALE_SECONDS else None
-    if owner.machine == _machine():
-        born = _born(owner.pid)
-        if born is None or abs(born - owner.born) > 2:
-            return None
-    return owner
+        return Owner(), "held" if age < _EMPTY_STALE_SECONDS else "dead"
+    if owner.released or details.st_mtime == 0:
+        return owner, "released"
+    here = owner.machine == _machine()
+    # Some network file systems number their files differently on each machine.
+    if owner.inode not in (None, details.st_ino) and (here or owner.path != str(path)):
+        return owner, "copied"
+    gone = here and ((born := _born(owner.pid)) is None or abs(born - owner.born) > 2)
+    return owner, "dead" if gone or age > STALE_SECONDS else "held"
+
+
+def last_claim(folder: Path) -> tuple[Owner, Standing] | None:
+    """Who last claimed the folder, and what became of the claim."""
+    latest = _latest(folder)
+    return _inspect(folder / f"{_PREFIX}{latest}") if latest else None
 
 
 def owner_of(folder: Path) -> Owner | None:
-    return _live_owner(folder / f".claim.{_latest(folder)}")
+    """The process that holds the folder now, if any."""
+    found = last_claim(folder)
+    return found[0] if found and found[1] == "held" else None
+
+
+def redate_claims(folder: Path) -> None:
+    """Format 1 released a claim by dating it 1970, which zip files cannot hold."""
+    with suppress(OSError):
+        for path in (folder / name for name in names_in(folder) if name.startswith(_PREFIX)):
+            if path.stat().st_mtime == 0:
+                with path.open("r+b") as file:
+                    file.write(Owner(released=True).model_dump_json().encode())
+                    file.truncate()
 
 
 class Claim:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """Ownership of a folder, from `take` until the end of a `with` block."""
+
+    def __init__(self, path: Path, asked: float | None) -> None:
+        # Kept open, so that the claim can be released even after its folder was moved.
+        self._path, self._file = path, path.open("xb", buffering=0)
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._length = _LEAST_BYTES
         self.owner = Owner(
             machine=_machine(),
             pid=os.getpid(),
             born=_born(os.getpid()) or 0,
             slurm_job=os.environ.get("SLURM_JOB_NAME"),
+            slurm_index=int(os.environ.get("SLURM_ARRAY_TASK_ID") or 0),
+            path=str(path),
+            inode=os.fstat(self._file.fileno()).st_ino,
+            asked=asked,
         )
 
     @classmethod
-    def take(cls, folder: Path) -> Self | None:
-        """Claim the folder, unless it has a live owner."""
-        folder.mkdir(parents=True, exist_ok=True)
+    def take(
+        cls, folder: Path, *, dead: Owner | None = None, asked: float | None = None
+    ) -> Self | None:
+        """Claim the folder, unless it has a live owner. `dead` is one that only seems alive."""
+        make_folder(folder)
         latest = _latest(folder)
-        if _live_owner(folder / f".claim.{latest}"):
+        found = _inspect(folder / f"{_PREFIX}{latest}")
+        if found and found[1] == "held" and not (dead and dead.is_process_of(found[0])):
             return None
-        claim = cls(folder / f".claim.{latest + 1}")
         try:
-            claim._path.touch(exist_ok=False)
+            claim = cls(folder / f"{_PREFIX}{latest + 1}", asked)
         except FileExistsError:
             return None
         try:
-            claim._path.write_text(claim.owner.model_dump_json())
+            claim._write()
             # A slow contender can create a number that was used and cleared away meanwhile.
             claim.check()
         except ClaimLost:
+            claim._file.close()
             claim._path.unlink(missing_ok=True)
             return None
         except OSError:
-            os.utime(claim._path, (0, 0))
+            claim.release()
             raise
-        for leftover in (folder / f".claim.{latest}", *folder.glob(atomic.TEMPORARY_FILES)):
-            leftover.unlink(missing_ok=True)
+        for leftover in (folder / f"{_PREFIX}{latest}", *folder.glob(atomic.TEMPORARY_FILES)):
+            with suppress(OSError):
+                leftover.unlink()
         claim._heart.start()
         return claim
 
     def check(self) -> None:
-        if _latest(self._path.parent) != int(self._path.suffix[1:]):
+        """Raise ClaimLost unless this process may still write in the folder."""
+        try:
+            ours = os.path.samestat(patiently(self._path.stat), os.fstat(self._file.fileno()))
+        except ABSENT:
+            ours = False
+        if not ours or _latest(self._path.parent) != int(self._path.suffix[1:]):
             raise ClaimLost(self._path.parent)
+
+    def _write(self) -> None:
+        content = self.owner.model_dump_json().encode().ljust(self._length)
+        self._length = len(content)
+        try:
+            os.pwrite(self._file.fileno(), content, 0)
+        finally:
+            # Works on a full disk too, and makes NFS send the content.
+            os.utime(self._file.fileno())
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError, ClaimLost):
-                self.check()
-                os.utime(self._path)  # works on a full disk, where the next line does not
-                atomic.write(self._path, self.owner.model_dump_json(), durable=False)
+            with suppress(OSError):
+                self._write()
+
+    def release(self) -> None:
+        """Let go. The file stays, so that its number is never used twice."""
+        self._released.set()
+        if self._heart.is_alive():
+            self._heart.join()
+        self.owner.released = True
+        with suppress(OSError), self._file:
+            try:
+                self._write()
+            except OSError:
+                os.utime(self._file.fileno(), (stale := time.time() - 2 * STALE_SECONDS, stale))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._released.set()
-        self._heart.join()
-        # The file stays, so that its number is never used twice.
-        with suppress(OSError):
-            os.utime(self._path, (0, 0))
+        self.release()

@@ -14,8 +14,17 @@ from mpt_sweep.store.records import Failure, Record
 LOG_VARIABLE = "MPT_SWEEP_LOG"
 
 
+def make_folder(folder: Path) -> None:
+    """Make a folder in an out_dir, but never the out_dir: a missing one was moved away."""
+    if folder.parent.name == "runs":
+        folder.parent.mkdir(exist_ok=True)
+    folder.mkdir(exist_ok=True)
+
+
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of a run's files, and their reading and writing."""
+
     path: Path
 
     @classmethod
@@ -76,5 +85,5 @@ class RunFolder:
     def write_failure(self, cause: str, traceback: str) -> None:
         log = os.environ.get(LOG_VARIABLE)
         failure = Failure(cause=cause, traceback=traceback, time=time.time(), log=log)
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         atomic.write(self.failure, failure.model_dump_json(indent=1))

@@ -6,33 +6,9 @@ from pathlib import Path
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.store.plans import Plan
-from mpt_sweep.store.reading import Unreadable, read
-from mpt_sweep.store.records import Failure, Record
-
-
-@dataclass
-class StoredRun:
-    trial: Trial
-    folder: RunFolder
-    record: Record | None = None
-    failure: Failure | None = None
-    damage: str | None = None
-
-    @property
-    def status(self) -> str:
-        """Of the training: a finished run may still lack a measurement asked for later."""
-        if self.record:
-            return self.record.status
-        return "unreadable" if self.damage else "failed" if self.failure else "missing"
-
-    @property
-    def done(self) -> bool:
-        return self.record is not None and self.record.covers(self.trial.keys)
-
-    @property
-    def cause(self) -> str:
-        return self.damage or (self.failure.cause if self.failure else "")
+from mpt_sweep.store.plans import read_plans
+from mpt_sweep.store.reading import names_in, noting_unreadable, patiently
+from mpt_sweep.store.states import StoredRun, stored_run
 
 
 @dataclass
@@ -42,34 +18,21 @@ class Survey:
     unreadable: list[str] = field(default_factory=list)
 
 
-def stored_run(out_dir: Path, trial: Trial) -> StoredRun:
-    entry = StoredRun(trial, RunFolder.of(out_dir, trial.name))
-    try:
-        entry.record = entry.folder.read_record()
-    except Unreadable as error:
-        entry.damage = str(error)
-    if not entry.done:
-        entry.failure = entry.folder.read_failure()
-    return entry
-
-
 def survey(out_dir: Path) -> Survey:
-    if not out_dir.is_dir():
+    """The runs as their files show them. A file that cannot be read hides no other."""
+    if not patiently(out_dir.is_dir):
         raise UserError(f"{out_dir} is not a folder")
     found = Survey()
     trials = _latest_trials(out_dir, found.unreadable)
     found.entries = _without_abandoned([stored_run(out_dir, trial) for trial in trials.values()])
     # Run folders that were copied here, or whose plan was deleted.
-    for path in sorted(out_dir.glob("runs/*")):
-        if path.name in trials:
-            continue
-        folder = RunFolder(path)
-        try:
-            if record := folder.read_record():
-                trial = Trial(run=record.run, evaluations=record.evaluations[-1:])
-                found.entries.append(StoredRun(trial, folder, record))
-        except Unreadable as error:
-            found.unreadable.append(str(error))
+    with noting_unreadable(found.unreadable):
+        for name in (name for name in names_in(out_dir / "runs") if name not in trials):
+            folder = RunFolder.of(out_dir, name)
+            with noting_unreadable(found.unreadable):
+                if record := folder.read_record():
+                    trial = Trial(run=record.run, evaluations=record.evaluations[-1:])
+                    found.entries.append(StoredRun(trial, folder, record))
     if not found.entries:
         raise UserError(
             found.unreadable[0]
@@ -84,13 +47,7 @@ def _latest_trials(out_dir: Path, unreadable: list[str]) -> dict[str, Trial]:
 
     So trying an OOD set on one run does not take that run out of its sweep's tables.
     """
-    plans = []
-    for path in sorted(out_dir.glob("plans/[!.]*.json")):
-        try:
-            if plan := read(path, Plan):
-                plans.append(plan)
-        except Unreadable as error:
-            unreadable.append(str(error))
+    plans = read_plans(out_dir, unreadable).values()
     trials: dict[str, Trial] = {}
     for plan in sorted(plans, key=lambda plan: -plan.time):
         planned = plan.trials()

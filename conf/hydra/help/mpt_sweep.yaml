@@ -18,6 +18,7 @@ template: |
   python -m mpt_sweep prepare [overrides]      get and check the data that a sweep needs
   python -m mpt_sweep status DIR               count runs by state, with causes of failure
   python -m mpt_sweep cancel DIR               end the sweep's SLURM jobs
+  python -m mpt_sweep forget DIR               stop counting runs that are no longer wanted
   python -m mpt_sweep report DIR [DIR ...]     tables, figures, verdicts and one HTML page
   python -m mpt_sweep predict RUN IMAGES...    each image's class, OOD score and verdict
 
