@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mpt_sweep import hardware
-from mpt_sweep.data import files
-from mpt_sweep.data.arrays import to_rgb
+from mpt_sweep.data import decoding, depth
+from mpt_sweep.data.arrays import reduce_depth, to_rgb
 from mpt_sweep.data.images import Shape
-from mpt_sweep.device_images import inference_batch, to_input
+from mpt_sweep.device_images import check_input, inference_batch, to_input
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation.scores import SCORES
 from mpt_sweep.models.build import build_model
@@ -48,6 +48,8 @@ class TrainedModel(nn.Module):
         hardware.place(network, record.run.settings.model, None, self._layout)
         self.class_names = list(record.class_names)
         self.shape = Shape(record.run.train.height, record.run.train.width)
+        # The bits in use in 16-bit images, as in training. Set it if training had none.
+        self.bit_depth = record.run.train.bit_depth
         evaluation = record.evaluations[-1]
         self.thresholds = {
             name: record.measurements[evaluation.threshold_key(Component(name=name))]["threshold"]
@@ -62,19 +64,47 @@ class TrainedModel(nn.Module):
 
         A bare array is a whole set, in any layout that an .npz may have.
         """
-        if isinstance(images, np.ndarray):
-            pixels = to_rgb("the array", images, self.shape)
-        else:
-            several = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
-            pixels = np.stack([self._pixels(each) for each in several])
-        return to_input(torch.tensor(pixels)).to(next(self.parameters()).device)
+        return to_input(torch.tensor(self._bytes(images))).to(next(self.parameters()).device)
 
-    def _pixels(self, image: Picture) -> np.ndarray:
+    def _bytes(self, images: Picture | Sequence[Picture]) -> np.ndarray:
+        if isinstance(images, np.ndarray):
+            return self._from_array(images)
+        several = (
+            [images] if isinstance(images, str | os.PathLike | Image.Image | Tensor) else images
+        )
+        pixels, peaks = [], {}
+        for number, image in enumerate(several):
+            decoded = self._decode(image)
+            pixels.append(decoded.pixels)
+            if decoded.peak is not None:
+                peaks[f"image {number}" if isinstance(image, Image.Image) else str(image)] = (
+                    decoded.peak
+                )
+        if not pixels:
+            raise UserError("no images were given")
+        depth.check_for_model(peaks, self.bit_depth)
+        return np.stack(pixels)
+
+    def _from_array(self, images: np.ndarray) -> np.ndarray:
+        if self.bit_depth and images.dtype == np.uint16 and images.size:
+            depth.check_for_model({"the array": int(images.max())}, self.bit_depth)
+            images = reduce_depth(images, self.bit_depth)
+        return to_rgb("the array", images, self.shape)
+
+    def _decode(self, image: Picture) -> decoding.Decoded:
         if isinstance(image, np.ndarray):
-            return to_rgb("the array", image[None], self.shape)[0]
-        if isinstance(image, Image.Image):
-            return files.to_pixels(image, self.shape)
-        return files.decode(Path(image), self.shape)
+            return decoding.Decoded(self._from_array(image[None])[0])
+        if isinstance(image, str | os.PathLike):
+            return decoding.decode(Path(image), self.shape, self.bit_depth or 16)
+        if not isinstance(image, Image.Image):
+            raise UserError(
+                "preprocess takes paths, Pillow images and NumPy arrays, not "
+                f"{type(image).__name__}; for a tensor of bytes, pass tensor.numpy()"
+            )
+        try:
+            return decoding.to_pixels(image, self.shape, self.bit_depth or 16)
+        except (ValueError, OSError) as error:
+            raise UserError(f"the image cannot be read: {error}") from None
 
     @torch.no_grad()
     def predict(
@@ -83,7 +113,11 @@ class TrainedModel(nn.Module):
         """From images or a preprocessed batch. The threshold accepts 95% of the test set."""
         if score not in SCORES:
             raise UserError(f"there is no score named {score}; choose from {', '.join(SCORES)}")
-        batch = images if isinstance(images, Tensor) else self.preprocess(images)
+        if isinstance(images, Tensor):
+            check_input(images, self.shape.height, self.shape.width)
+            batch = images.to(next(self.parameters()))
+        else:
+            batch = self.preprocess(images)
         parts = batch.split(inference_batch(batch.device, *batch.shape[2:]))
         logits, threshold = torch.cat([self(part) for part in parts]), self.thresholds[score]
         found = zip(logits.argmax(dim=1).tolist(), SCORES[score](logits).tolist(), strict=True)

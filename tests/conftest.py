@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from cluster import start_cluster
 from harness import Project
+from preparing import Prepare
 
 settings.register_profile(
     "seeded",
@@ -25,6 +26,11 @@ def project(tmp_path):
     made = Project(tmp_path)
     yield made
     made.end_processes()
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    return Prepare(tmp_path)
 
 
 @pytest.fixture(scope="session")

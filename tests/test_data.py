@@ -3,10 +3,14 @@ import hashlib
 import http.server
 import io
 import pickle
+import re
+import shutil
 import struct
 import threading
 import unicodedata
+import zipfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,41 +19,10 @@ from PIL import Image
 from scipy.io import savemat
 from torchvision import datasets
 
-from harness import digit_images, save_class_folders
-from mpt_sweep.data import files, images
-from mpt_sweep.data.cache import Cache
-from mpt_sweep.data.images import Shape
-from mpt_sweep.data.prepare import Preparer
+from harness import save_class_folders
+from mpt_sweep.data import decoding, images, named
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.requests import DataRequest
-
-GREY, LABELS = (array[:60] for array in digit_images())
-COLOUR = np.stack([GREY, 255 - GREY, GREY // 2], axis=-1)
-
-
-@pytest.fixture
-def prepare(tmp_path):
-    def run(ood=(), ood_fit="resize", **dataset):
-        request = DataRequest(
-            data_dir=tmp_path / "data",
-            dataset=dataset,
-            ood=ood,
-            extra_ood=(),
-            ood_fit=ood_fit,
-            noise_levels=(),
-        )
-        preparer = Preparer(Cache(tmp_path / "cache"))
-        train, test = preparer.train_and_test(request)
-        run.described = [train, test, *preparer.ood(request, train)]
-        run.notes = preparer.notes
-        return [preparer.cache.load(each) for each in run.described]
-
-    (tmp_path / "data").mkdir()
-    return run
-
-
-def contents(loaded):
-    return sorted(zip(loaded.labels.tolist(), map(np.ndarray.tobytes, loaded.pixels), strict=True))
+from preparing import COLOUR, DIGITS, GREY, LABELS, contents, expected
 
 
 def test_folders_give_the_same_arrays_as_an_npz(prepare, tmp_path):
@@ -77,7 +50,7 @@ def test_classes_match_by_name_across_splits(prepare, tmp_path):
     names = ["a", "café", "z"]
     save_class_folders(tmp_path / "own/train", GREY[:3], [0, 1, 2], names)
     save_class_folders(
-        tmp_path / "own/val", GREY[:2], [1, 2], [unicodedata.normalize("NFD", n) for n in names]
+        tmp_path / "own/val", GREY[3:5], [1, 2], [unicodedata.normalize("NFD", n) for n in names]
     )
     train, test = prepare(path=tmp_path / "own")
     assert (train.class_names, test.labels.tolist()) == (tuple(names), [1, 2])
@@ -92,7 +65,7 @@ def test_a_missing_test_split_is_held_out_by_class(prepare, tmp_path):
     train, test = prepare(path=tmp_path / "own.npz")
     assert np.bincount(test.labels).tolist() == [10, 2]
     assert len({*contents(train), *contents(test)}) == 60
-    assert "held out" in prepare.notes[-1]
+    assert "held out" in prepare.notes
     assert contents(prepare(path=tmp_path / "own.npz", split_seed=1)[1]) != contents(test)
 
 
@@ -101,7 +74,7 @@ def test_decoding_happens_once_and_again_when_a_file_changes(prepare, tmp_path, 
     prepare(path=tmp_path / "own")
     before = prepare.described
     with monkeypatch.context() as patched:
-        patched.setattr(files, "decode_all", None)
+        patched.setattr(decoding, "decode_all", None)
         prepare(path=tmp_path / "own")
     Image.fromarray(GREY[9]).save(tmp_path / "own/0/0000.png")
     prepare(path=tmp_path / "own")
@@ -115,52 +88,6 @@ def test_a_damaged_cache_is_noticed_and_rebuilt(prepare, tmp_path):
     with pytest.raises(UserError, match="damaged"):
         prepare(name="digits")
     assert contents(prepare(name="digits")[0]) == expected
-
-
-def rotated():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return Image.fromarray(np.rot90(GREY[0])), {"exif": exif}
-
-
-def palette():
-    image = Image.fromarray(255 - GREY[0]).convert("P")
-    image.putpalette([255 - value for value in range(256) for _ in range(3)])
-    return image, {}
-
-
-def ink_on_nothing():
-    return Image.fromarray(np.dstack([0 * GREY[0]] * 3 + [255 - GREY[0]])), {}
-
-
-@pytest.mark.parametrize(
-    ("name", "make"),
-    [
-        ("grey.png", lambda: (Image.fromarray(GREY[0]), {})),
-        ("deep.png", lambda: (Image.fromarray(GREY[0].astype(np.uint16) * 257), {})),
-        ("deep.tif", lambda: (Image.fromarray(GREY[0].astype(np.uint16) * 257), {})),
-        ("opaque.png", lambda: (Image.fromarray(GREY[0]).convert("RGBA"), {})),
-        ("print.jpg", lambda: (Image.fromarray(GREY[0]).convert("CMYK"), {"quality": 100})),
-        ("large.bmp", lambda: (Image.fromarray(GREY[0]).convert("RGB"), {})),
-        ("sideways.png", rotated),
-        ("palette.gif", palette),
-        ("ink.png", ink_on_nothing),
-    ],
-)
-def test_one_picture_saved_in_many_ways(tmp_path, name, make):
-    image, options = make()
-    image.save(tmp_path / name, **options)
-    decoded = files.decode(tmp_path / name, Shape(8, 8)).astype(int)
-    assert np.abs(decoded - GREY[0][..., None]).max() <= (2 if name.endswith("jpg") else 0)
-
-
-def test_a_corrupt_image_is_named(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PARALLEL_BYTES", 0)
-    save_class_folders(tmp_path / "own", GREY, LABELS)
-    path = tmp_path / "own/3/0003.png"
-    path.write_bytes(path.read_bytes()[:60])
-    with pytest.raises(UserError, match=r"0003\.png cannot be read"):
-        prepare(path=tmp_path / "own")
 
 
 @pytest.mark.parametrize(
@@ -189,7 +116,7 @@ def test_arrays_that_can_mean_only_one_thing(prepare, tmp_path, pixels):
         ({"images": COLOUR[:, :3]}, "layout is ambiguous"),
         ({"images": GREY.reshape(60, 64)}, "must be N×H×W"),
         ({"images": np.array([print], object)}, "plain arrays"),
-        ({"labels": LABELS + 1}, "out of range"),
+        ({"labels": LABELS + 2}, "out of range"),
         ({"labels": LABELS - 1}, "out of range"),
         ({"labels": LABELS[:5]}, "60 images"),
         ({"labels": LABELS / 2}, "whole numbers"),
@@ -204,7 +131,7 @@ def test_bad_arrays_name_the_file_and_the_cause(prepare, tmp_path, arrays, cause
 def test_too_much_is_refused_before_it_is_decoded(prepare, tmp_path, monkeypatch):
     save_class_folders(tmp_path / "own", GREY, LABELS)
     monkeypatch.setattr(images, "MAX_BYTES", 10**6)
-    monkeypatch.setattr(files, "decode", None)
+    monkeypatch.setattr(decoding, "decode", None)
     with pytest.raises(UserError, match="over the limit"):
         prepare(path=tmp_path / "own", size=100)
 
@@ -225,16 +152,15 @@ def test_ood_images_are_resized_padded_or_kept(prepare, tmp_path):
 
 
 def test_a_subset_is_marked_and_a_missing_split_named(prepare, tmp_path):
-    np.savez(tmp_path / "data/mnist_test.npz", images=GREY[:9], labels=LABELS[:9])
+    np.savez(tmp_path / "data/mnist_test.npz", images=DIGITS[60:69], labels=LABELS[:9])
     with pytest.raises(UserError, match=r"mnist_train\.npz is missing"):
         prepare(name="mnist")
     np.savez(tmp_path / "data/mnist_train.npz", images=GREY, labels=LABELS)
-    prepare(["mnist"], name="mnist")
-    assert [(each.count, each.subset_of) for each in prepare.described] == [
-        (60, 60_000),
-        (9, 10_000),
-        (69, 70_000),
-    ]
+    prepare(name="mnist")
+    assert [(e.count, e.subset_of) for e in prepare.described] == [(60, 60_000), (9, 10_000)]
+    np.savez(tmp_path / "own.npz", images=COLOUR, labels=LABELS)
+    prepare(["mnist"], path=tmp_path / "own.npz")
+    assert (prepare.described[2].count, prepare.described[2].subset_of) == (69, 70_000)
 
 
 @pytest.fixture
@@ -270,7 +196,21 @@ def test_a_set_is_downloaded_once(prepare, tmp_path, mirror, mode):
     assert (tmp_path / "data/MNIST").exists() == (mode == 0o755)
     for path in mirror.iterdir():
         path.unlink()
-    assert len(prepare(["mnist"], name="mnist")[2].labels) == 60
+    np.savez(tmp_path / "own.npz", images=COLOUR, labels=LABELS)
+    assert len(prepare(["mnist"], path=tmp_path / "own.npz")[2].labels) == 60
+
+
+def test_compressed_mnist_files_are_read_where_they_lie(prepare, tmp_path, mirror):
+    raw = tmp_path / "data/MNIST/raw"
+    raw.parent.mkdir()
+    mirror.rename(raw)
+    train, test = prepare(name="mnist")
+    assert contents(train) == expected(range(40), list(map(str, LABELS[:40])))
+    assert contents(test) == expected(range(40, 60), list(map(str, LABELS[40:])))
+    assert {path.suffix for path in raw.iterdir()} == {".gz"}
+    (raw / "t10k-images-idx3-ubyte.gz").write_bytes(b"\x1f\x8b")
+    with pytest.raises(UserError, match="incomplete or damaged"):
+        prepare(name="mnist")
 
 
 def test_a_failed_download_says_where_to_put_the_set(prepare, tmp_path, mirror):
@@ -281,52 +221,152 @@ def test_a_failed_download_says_where_to_put_the_set(prepare, tmp_path, mirror):
 
 def test_torchvisions_other_layouts(prepare, tmp_path, monkeypatch):
     """Small files in each set's own format, with the checksums of the real ones set aside."""
-    square = np.stack([np.asarray(Image.fromarray(i).resize((32, 32))) for i in COLOUR[:10]])
-    large = square.repeat(3, axis=1).repeat(3, axis=2)
+    every = np.stack([np.asarray(Image.fromarray(i).resize((32, 32))) for i in COLOUR])
+    cifar10, cifar100, svhn, stl10 = every[:20], every[20:40], every[40:], every[:20, ::-1]
     data = tmp_path / "data"
     for module in (datasets.cifar, datasets.svhn, datasets.stl10):
         monkeypatch.setattr(module, "check_integrity", lambda *_: True)
     for folder in ("cifar-10-batches-py", "cifar-100-python", "stl10_binary"):
         (data / folder).mkdir()
-    rows = square.transpose(0, 3, 1, 2).reshape(10, -1)
-    batch = pickle.dumps(
-        {"data": rows, "labels": list(range(10)), "label_names": [], "fine_label_names": []}
-    )
-    for name in ("batches.meta", "test_batch", *(f"data_batch_{n}" for n in range(1, 6))):
-        (data / "cifar-10-batches-py" / name).write_bytes(batch)
-    for name in ("meta", "train", "test"):
-        (data / "cifar-100-python" / name).write_bytes(batch)
-    for split in ("train", "test"):
+
+    def batch(pixels):
+        rows = pixels.transpose(0, 3, 1, 2).reshape(10, -1)
+        names = {"label_names": [], "fine_label_names": []}
+        return pickle.dumps({"data": rows, "labels": list(range(10))} | names)
+
+    for name in ("batches.meta", *(f"data_batch_{n}" for n in range(1, 6))):
+        (data / "cifar-10-batches-py" / name).write_bytes(batch(cifar10[:10]))
+    (data / "cifar-10-batches-py/test_batch").write_bytes(batch(cifar10[10:]))
+    (data / "cifar-100-python/meta").write_bytes(batch(cifar100[:10]))
+    for split, rows in (("train", slice(10)), ("test", slice(10, 20))):
+        (data / "cifar-100-python" / split).write_bytes(batch(cifar100[rows]))
         matrix = io.BytesIO()
-        savemat(matrix, {"X": square.transpose(1, 2, 3, 0), "y": np.arange(1, 11)[:, None]})
+        savemat(matrix, {"X": svhn[rows].transpose(1, 2, 3, 0), "y": np.arange(1, 11)[:, None]})
         (data / f"{split}_32x32.mat").write_bytes(matrix.getvalue())
+        large = stl10[rows].repeat(3, axis=1).repeat(3, axis=2)
         (data / f"stl10_binary/{split}_X.bin").write_bytes(large.transpose(0, 3, 2, 1).tobytes())
         (data / f"stl10_binary/{split}_y.bin").write_bytes(bytes(range(1, 11)))
     (data / "stl10_binary/unlabeled_X.bin").touch()
 
-    _, test, cifar100, stl10, svhn = prepare(["svhn", "stl10", "cifar100"], name="cifar10")
-    assert np.array_equal(test.pixels, square)
+    # One set is still in its archive, in a folder that cannot be written to.
+    archive = Path(
+        shutil.make_archive(data / "cifar-100-python", "gztar", data, "cifar-100-python")
+    )
+    shutil.rmtree(data / "cifar-100-python")
+    monkeypatch.setattr(datasets.CIFAR100, "tgz_md5", hashlib.md5(archive.read_bytes()).hexdigest())
+    monkeypatch.setattr(named, "download", None)
+    data.chmod(0o555)
+
+    _, test, *ood = prepare(["svhn", "stl10", "cifar100"], name="cifar10")
+    assert np.array_equal(test.pixels, cifar10[10:])
     assert test.class_names[3] == "cat"
-    for both_splits in (cifar100, svhn):
-        assert np.array_equal(both_splits.pixels, np.concatenate([square] * 2))
-    assert np.abs(stl10.pixels[:10].astype(int) - square).mean() < 4
-
-
-def test_splits_under_other_names_are_not_taken_for_classes(prepare, tmp_path):
-    for split in ("seg_train", "seg_test"):
-        save_class_folders(tmp_path / "own" / split, GREY, LABELS)
-    with pytest.raises(UserError, match="look like splits"):
-        prepare(path=tmp_path / "own")
+    assert np.array_equal(ood[0].pixels, cifar100)
+    assert np.abs(ood[1].pixels.astype(int) - stl10).mean() < 4
+    assert np.array_equal(ood[2].pixels, svhn)
 
 
 def test_arrays_named_by_split_with_classes_as_bytes(prepare, tmp_path):
-    for split in ("train", "test"):
-        np.savez(
-            tmp_path / f"data/{split}.npz", images=GREY, labels=LABELS % 2, classes=[b"a", b"b"]
-        )
-    train, test = prepare(path=tmp_path / "data/train.npz")
-    assert (train.class_names, len(test.labels), prepare.described[0].name) == (
-        ("a", "b"),
-        60,
-        "data",
-    )
+    for split, rows in (("train", slice(40)), ("test", slice(40, 60))):
+        arrays = {"images": GREY[rows], "labels": LABELS[rows] % 2, "classes": [b"a", b"b"]}
+        np.savez(tmp_path / f"data/{split}.npz", **arrays)
+    for path in ("data/train.npz", "data"):
+        train, test = prepare(path=tmp_path / path)
+        assert (train.class_names, len(test.labels)) == (("a", "b"), 20)
+        assert prepare.described[0].name == "data"
+
+
+ROTATED = list("1234567890")
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "first", "names"),
+    [
+        ({"classes": ROTATED}, {}, 0, ROTATED),
+        ({}, {"classes": ROTATED}, 0, list("0123456789")),
+        ({"classes": list("abcdefghij")}, {}, 0, list("abcdefghij")),
+        ({}, {}, 1, [str(n) for n in range(1, 11)]),
+        ({"classes": list("abcdefghij")}, {}, 1, list("abcdefghij")),
+        ({"classes": list("abcdefghij")}, {"classes": list("abcdefghij")}, 1, list("abcdefghij")),
+    ],
+)
+def test_a_label_means_the_same_in_both_splits(prepare, tmp_path, train, test, first, names):
+    # The test split lacks the first and last classes, so it alone does not show where they start.
+    rows = [row for row in range(40, 60) if 0 < LABELS[row] < 9]
+    np.savez(tmp_path / "x_train.npz", images=GREY[:40], labels=LABELS[:40] + first, **train)
+    np.savez(tmp_path / "x_test.npz", images=GREY[rows], labels=LABELS[rows] + first, **test)
+    found = prepare(path=tmp_path / "x_train.npz")
+    assert [each.class_names for each in found] == [tuple(names)] * 2
+    assert [each.labels.tolist() for each in found] == [LABELS[:40].tolist(), LABELS[rows].tolist()]
+
+
+def test_test_labels_that_fit_no_training_class_are_refused(prepare, tmp_path):
+    np.savez(tmp_path / "x_test.npz", images=GREY[40:], labels=LABELS[40:])
+    for labels in (LABELS[:40] + 1, np.array(list("abcdefghij"))[LABELS[:40]]):
+        np.savez(tmp_path / "x_train.npz", images=GREY[:40], labels=labels)
+        with pytest.raises(UserError, match=r"x_test\.npz: label \d is out of range"):
+            prepare(path=tmp_path / "x_train.npz")
+
+
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [("{}_images", "{}_labels"), ("x_{}", "y_{}"), ("X{}", "Y{}"), ("{}X", "{}Y"), ("{}", None)],
+)
+def test_all_splits_in_one_npz_or_in_npy_files(prepare, tmp_path, images, labels):
+    arrays, truth = {}, []
+    for split, rows in (("train", range(30)), ("test", range(30, 50)), ("val", range(50, 60))):
+        arrays[images.format(split)] = GREY[rows]
+        arrays[(labels or "{}_labels").format(split)] = LABELS[rows, None].astype(np.uint8)
+        truth.append(expected(rows, list(map(str, LABELS[rows]))))
+    for name, array in arrays.items():
+        np.save(tmp_path / f"data/{name}.npy", array)
+    paths = [tmp_path / "data", tmp_path / f"data/{images.format('train')}.npy"]
+    np.savez(tmp_path / "all.npz", **arrays)
+    for path in (*paths, tmp_path / "all.npz"):
+        assert list(map(contents, prepare(path=path))) == truth[:2]
+        assert re.search(r"tests on \S*test", prepare.notes)
+        assert re.search(r"val\S* is not used", prepare.notes)
+    np.savez(tmp_path / "own.npz", images=COLOUR, labels=LABELS)
+    ood = [tmp_path / "all.npz", tmp_path / f"data/{images.format('val')}.npy"]
+    found = prepare(ood, path=tmp_path / "own.npz")[2:]
+    assert list(map(contents, found)) == [expected(range(60)), expected(range(50, 60))]
+
+
+def test_a_refusal_does_not_grow_with_the_input(prepare, tmp_path):
+    with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
+        for number in range(3000):
+            archive.writestr(f"pets/{'cat' * 50}/{number}.png", b"")
+    np.savez(tmp_path / "many.npz", **{f"{'a' * 200}{n}": np.zeros(1) for n in range(300)})
+    for name, cause in (("pets.zip", "unpack it"), ("many.npz", "no array named images")):
+        with pytest.raises(UserError, match=cause) as refusal:
+            prepare(path=tmp_path / name)
+        assert len(str(refusal.value)) < 1000
+
+
+def test_repeated_images_are_counted(prepare, tmp_path):
+    for name, rows in (
+        ("x_train", range(40)),
+        ("x_test", [0, 1, 1, *range(40, 57)]),
+        ("near", [*range(35, 42), *range(100, 120)]),
+    ):
+        np.savez(tmp_path / f"{name}.npz", images=DIGITS[rows], labels=np.array(rows) % 2)
+    prepare([tmp_path / "near.npz", "photos"], path=tmp_path / "x_train.npz")
+    assert [line for line in prepare.notes.splitlines() if "repeat" in line] == [
+        "x test: of 20 images, 3 repeat training images. They count in the results.",
+        "the OOD set near: of 27 images, 5 repeat x training images and 2 repeat x test images. "
+        "They count in the results.",
+    ]
+
+
+@pytest.mark.parametrize("rows", [range(39, -1, -1), range(5), range(400), [*range(30), 99]])
+def test_the_same_set_a_part_of_it_or_more_is_refused(prepare, tmp_path, rows):
+    np.savez(tmp_path / "own.npz", images=GREY[:40], labels=LABELS[:40])
+    np.savez(tmp_path / "other.npz", images=DIGITS[rows], labels=np.array(rows) % 10)
+    for use in ({"test_path": tmp_path / "other.npz"}, {"ood": [tmp_path / "other.npz"]}):
+        with pytest.raises(UserError, match="nearly all within the other"):
+            prepare(path=tmp_path / "own.npz", **use)
+
+
+def test_copies_within_one_set_are_counted_but_not_refused(prepare, tmp_path):
+    np.savez(tmp_path / "own.npz", images=GREY[[0, 1] * 10], labels=[0, 1] * 10)
+    prepare(path=tmp_path / "own.npz")
+    assert "of 4 images, 4 repeat training images" in prepare.notes

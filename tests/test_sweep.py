@@ -4,10 +4,11 @@ import json
 import os
 import signal
 
+import numpy as np
 import psutil
 import pytest
 
-from harness import TINY, Project, wait_for
+from harness import TINY, Project, digit_images, wait_for
 
 TROUBLED = ("loss=custom", "loss._target_=troubles.loss", *TINY)
 # Everything that a checkpoint must carry, or derive again from the step.
@@ -113,7 +114,10 @@ def test_a_new_measurement_reuses_the_weights_and_old_measurements(project):
     record["measurements"]["train"]["accuracy"] = 0.123
     path.write_text(json.dumps(record))
     project.write("raise-4", "")
-    project.run("-m", *TROUBLED, "noise_levels=[0.5,2]", "extra_ood=[digits]", "detector=knn,react")
+    np.savez(project / "more.npz", images=255 - digit_images()[0][:100])
+    project.run(
+        "-m", *TROUBLED, "noise_levels=[0.5,2]", "extra_ood=[more.npz]", "detector=knn,react"
+    )
     after = json.loads(path.read_text())
     assert record["measurements"].items() < after["measurements"].items()
     assert {"auroc_knn", "auroc_react"} < after["metrics"].keys()

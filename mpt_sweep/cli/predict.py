@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser
 from pathlib import Path
 
-from mpt_sweep.data import files
+from mpt_sweep.data import decoding, depth, files
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.terminal import columns, note
@@ -20,6 +20,13 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument(
         "--model", metavar="TARGET", help="the _target_ of your own model, to allow its import"
     )
+    parser.add_argument(
+        "--bit-depth",
+        type=int,
+        choices=range(8, 17),
+        metavar="BITS",
+        help="the bits in use in 16-bit files, if not as in training",
+    )
     parser.add_argument("--json", action="store_true", help="print the same for a program to read")
     options = parser.parse_intermixed_args(arguments)
     paths: list[str] = []
@@ -28,7 +35,10 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
             raise UserError(f"{path} does not exist")
         if (path / "record.json").exists():
             raise UserError(f"{options.run} and {path} are both runs; give one")
-        paths += files.image_files(path) if path.is_dir() else [str(path)]
+        found, notes = files.image_files(files.Folder(path)) if path.is_dir() else ([str(path)], [])
+        paths += found
+        for line in notes:
+            note(line)
 
     import torch
 
@@ -41,11 +51,12 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
     tune_process(device)
     model.to(device)
     size = inference_batch(device, model.shape.height, model.shape.width)
+    bits = options.bit_depth or model.bit_depth
     for start in range(0, len(paths), _IMAGES_AT_ONCE):
-        pixels = files.decode_all(
-            "the arguments", paths[start : start + _IMAGES_AT_ONCE], model.shape
-        )
-        for batch in torch.from_numpy(pixels).split(size):
+        chosen = paths[start : start + _IMAGES_AT_ONCE]
+        images = decoding.decode_all("the arguments", chosen, model.shape, bits or 16)
+        depth.check_for_model(images.peaks, bits)
+        for batch in torch.from_numpy(images.pixels).split(size):
             rows += model.predict(to_input(batch.to(device)), options.score)
 
     header = ("image", "class", "score", "verdict")

@@ -3,22 +3,34 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from mpt_sweep import atomic
 from mpt_sweep.data.images import Images
+from mpt_sweep.data.repeats import image_digests
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.runs import ImageSet
 
 Split = Literal["train", "test", "ood"]
-_INDEX = TypeAdapter(list[ImageSet])
 # Raise it when decoding changes, so that old cache entries are not taken for new ones.
-_DECODER = 1
+_DECODER = 2
+
+
+class Summary(NamedTuple):
+    """What a sweep says and checks of a set, kept so that its pixels need not be read."""
+
+    class_names: tuple[str, ...]
+    bit_depth: int | None
+    digests: np.ndarray
+
+
+_INDEX = TypeAdapter(list[tuple[ImageSet, tuple[str, ...], int | None]])
 
 
 def _fingerprint(images: Images) -> str:
@@ -30,8 +42,11 @@ def _fingerprint(images: Images) -> str:
 
 @dataclass(frozen=True)
 class Cache:
+    """The folder of decoded sets. `summaries` has each set that `get` has returned."""
+
     folder: Path
     read_only: bool = False
+    summaries: dict[ImageSet, Summary] = field(default_factory=dict, compare=False)
 
     def _files(self, images: ImageSet) -> list[Path]:
         parts = ("pixels", "labels", "classes")
@@ -43,16 +58,30 @@ class Cache:
         """What `build` makes, which is called only if `recipe` has not been seen."""
         key = hashlib.sha256(repr((_DECODER, name, recipe)).encode()).hexdigest()[:24]
         index = self.folder / f"{key}.json"
-        try:
-            known = _INDEX.validate_json(index.read_bytes())
-            if all(path.exists() for images in known for path in self._files(images)):
-                return known
-        except (OSError, ValidationError):
-            pass
+        if known := self._recall(index):
+            return known
         made = [self._put(name, split, images) for split, images in build().items()]
         if not self.read_only:
-            atomic.write(index, _INDEX.dump_json(made))
+            summaries = [self.summaries[images] for images in made]
+            with atomic.replacing(index.with_suffix(".digests.npz")) as file:
+                np.savez(file, *(summary.digests for summary in summaries))
+            entries = [
+                (i, s.class_names, s.bit_depth) for i, s in zip(made, summaries, strict=True)
+            ]
+            atomic.write(index, _INDEX.dump_json(entries))
         return made
+
+    def _recall(self, index: Path) -> list[ImageSet]:
+        """The sets in an index, or none if any of their files is missing or damaged."""
+        try:
+            entries = _INDEX.validate_json(index.read_bytes())
+            with np.load(index.with_suffix(".digests.npz")) as digests:
+                for (images, names, depth), key in zip(entries, digests.files, strict=True):
+                    self.summaries[images] = Summary(names, depth, digests[key])
+        except (OSError, ValueError, EOFError, BadZipFile):
+            return []
+        known = [images for images, _, _ in entries]
+        return known if all(path.exists() for each in known for path in self._files(each)) else []
 
     def _put(self, name: str, split: Split, images: Images) -> ImageSet:
         count, height, width, _ = images.pixels.shape
@@ -64,7 +93,11 @@ class Cache:
             width=width,
             classes=len(images.class_names),
             fingerprint=_fingerprint(images),
+            # On other splits it would change the protocol of evaluations that are already stored.
+            bit_depth=images.bit_depth if split == "train" else None,
         )
+        digests = image_digests(images.pixels)
+        self.summaries[described] = Summary(images.class_names, images.bit_depth, digests)
         if not self.read_only:
             self.folder.mkdir(parents=True, exist_ok=True)
             arrays = (images.pixels, images.labels, np.array(images.class_names, str))

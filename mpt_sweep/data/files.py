@@ -1,141 +1,159 @@
-"""Finds and decodes image files as they lie in ordinary folders."""
+"""Lists the files of ordinary folders, and reads what their names say of splits."""
 
 import os
 import re
-import sys
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
-import numpy as np
-from PIL import Image, ImageOps
-
-from mpt_sweep.data.images import Images, Shape, check_size
 from mpt_sweep.errors import UserError
-from mpt_sweep.terminal import note, plural
+from mpt_sweep.terminal import listed, plural
 
-# Not all that Pillow reads: EPS, for one, is a program.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_SUFFIXES = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|p[pg]m)$", re.IGNORECASE)
+SplitName = Literal["train", "test", "val"]
+
+IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|png|bmp|gif|tiff?|webp|avif|p[pg]m)$", re.IGNORECASE)
+# In the order in which a folder of that name is taken as the test split.
+SPLIT_WORDS: dict[str, SplitName] = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+}
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
-_CHUNK = 64
-# Below this many bytes of files, counting each file's fixed cost, starting processes is slower.
-_PARALLEL_BYTES = 200e6
-_BYTES_PER_FILE = 10e3
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\x00-\x7f]+")
+_RUN_TOGETHER = re.compile(
+    rf"([xy]?)({'|'.join(sorted(SPLIT_WORDS, reverse=True))})(set|data|images|labels|[xy]|)"
+)
+_LONGEST_NAME = 60
 
 
-def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """In an order that is the same on every file system."""
-    with os.scandir(folder) as found:
-        visible = [e for e in found if e.name[0] != "." and e.name.lower() not in _LITTER]
-    return sorted(visible, key=lambda entry: _composed(entry.name))
+def words(name: str) -> list[str]:
+    """The words of a name such as `seg_train`, `trainLabels` or `testset`, in lower case."""
+    found: list[str] = []
+    for word in map(str.lower, _WORD.findall(name)):
+        joined = _RUN_TOGETHER.fullmatch(word)
+        found += filter(None, joined.groups()) if joined else [word]
+    return found
 
 
-def _composed(name: str) -> str:
+def split_in(name: str) -> SplitName | None:
+    """The split that a name mentions, if it mentions just one."""
+    splits = {SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def without_split(name: str) -> list[str]:
+    """The other words of a name, which the splits of one set share."""
+    return [word for word in words(name) if word not in SPLIT_WORDS]
+
+
+def split_order(split: SplitName | None) -> int:
+    """A key that sorts the training split first, then the test split."""
+    return (None, "train", "test", "val").index(split)
+
+
+def brief(text: object, most: int = _LONGEST_NAME) -> str:
+    """Text from a user's file, cut to one short line for a message."""
+    whole = str(text)
+    start = "".join(c if c.isprintable() else " " for c in whole[:most])
+    return start + ("..." if len(whole) > most else "")
+
+
+def some(names: Sequence[object], most: int = 10) -> str:
+    """The first few of any number of names, each of any length."""
+    return listed([brief(name) for name in names[: most + 1]], most)
+
+
+def composed(name: str) -> str:
+    """A name that is the same on every file system."""
+    if name.isascii():
+        return name
     # macOS stores é as e and an accent. Bytes that are no text become escapes.
     return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
 
 
-def subfolders(folder: Path) -> dict[str, Path]:
-    return {_composed(e.name): Path(e.path) for e in _entries(folder) if e.is_dir()}
+def is_image(name: str) -> bool:
+    return IMAGE_SUFFIX.search(name) is not None
 
 
-def files_under(folder: Path | str) -> list[str]:
-    found: list[str] = []
-    for entry in _entries(folder):
-        found += files_under(entry.path) if entry.is_dir() else [entry.path]
-    return found
+def is_array(name: str) -> bool:
+    return name.lower().endswith(".npy")
 
 
-def _is_image(path: str) -> bool:
-    return _SUFFIXES.search(path) is not None
+def is_table(name: str) -> bool:
+    return name.lower().endswith((".csv", ".tsv", ".txt"))
 
 
-def image_files(folder: Path) -> list[str]:
-    files = files_under(folder)
-    images = list(filter(_is_image, files))
-    if not images:
-        raise UserError(f"{folder} holds no images ({', '.join(_FORMATS)})")
-    if others := [path for path in files if not _is_image(path)]:
-        note(f"Passed over {plural(len(others), 'file')} of other types, such as {others[0]}")
-    return images
+@dataclass(frozen=True)
+class Folder:
+    """A folder whose visible entries are listed once, in an order that is the same everywhere."""
+
+    path: Path
+
+    @cached_property
+    def _entries(self) -> dict[str, os.DirEntry[str]]:
+        with os.scandir(self.path) as found:
+            visible = [e for e in found if e.name[0] != "." and e.name.lower() not in _LITTER]
+        visible.sort(key=lambda entry: (composed(entry.name), entry.name))
+        entries: dict[str, os.DirEntry[str]] = {}
+        for entry in visible:
+            name = composed(entry.name)
+            entries[ascii(entry.name) if name in entries else name] = entry
+        return entries
+
+    @cached_property
+    def folders(self) -> dict[str, "Folder"]:
+        return {name: Folder(Path(e.path)) for name, e in self._entries.items() if e.is_dir()}
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """The path of each file that lies directly in it, by name."""
+        return {name: entry.path for name, entry in self._entries.items() if not entry.is_dir()}
+
+    @cached_property
+    def loose_images(self) -> list[str]:
+        """The images that lie directly in it."""
+        return list(filter(is_image, self.files.values()))
+
+    @cached_property
+    def all_files(self) -> list[str]:
+        """The files at any depth."""
+        if self.path.is_symlink() and self.path.resolve() in map(Path.resolve, self.path.parents):
+            raise UserError(f"{self.path} is a link to a folder that holds it; remove the link")
+        found: list[str] = []
+        for name, entry in self._entries.items():
+            found += self.folders[name].all_files if name in self.folders else [entry.path]
+        return found
+
+    @cached_property
+    def images(self) -> list[str]:
+        """The images at any depth. Only where there are none is each .npy file an image."""
+        every = self.all_files
+        return list(filter(is_image, every)) or list(filter(is_array, every))
+
+    def contents(self) -> str:
+        """What it holds, in a few words."""
+        found = [f"{name}/" for name in self.folders] + list(self.files)
+        return f"{self.path} holds {some(found, 8) or 'nothing'}"
 
 
-def read_class_folders(folder: Path, shape: Shape) -> Images:
-    loose = [e.path for e in _entries(folder) if e.is_file() and _is_image(e.name)]
-    if loose:
-        raise UserError(
-            f"{loose[0]} has no class: put each image in a folder named for its class. "
-            "If only the test split lacks classes, point dataset.path at the training split"
-        )
-    classes = subfolders(folder)
-    if not classes:
-        raise UserError(f"{folder} holds no class folders")
-    members = [image_files(path) for path in classes.values()]
-    labels = np.repeat(np.arange(len(members)), [len(files) for files in members])
-    pixels = decode_all(folder, [path for files in members for path in files], shape)
-    return Images(pixels, labels, tuple(classes))
+def passed_over(files: Sequence[str], used: Sequence[str]) -> list[str]:
+    """A note on the `files` that are not `used`, if there are any."""
+    if len(files) == len(used):
+        return []
+    kept = set(used)
+    others = [path for path in files if path not in kept]
+    return [f"Passed over {plural(len(others), 'file')} of other types, such as {others[0]}"]
 
 
-def decode_all(source: object, paths: Sequence[str], shape: Shape) -> np.ndarray:
-    from joblib import Parallel, delayed
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import track
-
-    check_size(source, (len(paths), shape.height, shape.width, 3))
-    starts = range(0, len(paths), _CHUNK)
-    work = sum(os.path.getsize(path) + _BYTES_PER_FILE for path in paths)  # noqa: PTH202
-    parallel = Parallel(n_jobs=-1 if work > _PARALLEL_BYTES else 1, return_as="generator")
-    chunks = parallel(delayed(_decode_chunk)(paths[at : at + _CHUNK], shape) for at in starts)
-    label = f"Decoding {plural(len(paths), 'image')} from {source}"
-    if sys.stderr.isatty():
-        chunks = track(chunks, escape(label), len(starts), console=Console(stderr=True))
-    elif work > _PARALLEL_BYTES:
-        note(label)
-    pixels = None
-    for index, image in enumerate(image for chunk in chunks for image in chunk):
-        if pixels is None:
-            pixels = np.empty((len(paths), *image.shape), np.uint8)
-        if image.shape != pixels.shape[1:]:
-            raise UserError(
-                f"{paths[index]} differs in size from {paths[0]}, so ood_fit=keep cannot apply"
-            )
-        pixels[index] = image
-    assert pixels is not None
-    return pixels
-
-
-def _decode_chunk(paths: Sequence[str], shape: Shape) -> list[np.ndarray]:
-    return [decode(path, shape) for path in paths]
-
-
-def decode(path: str | Path, shape: Shape) -> np.ndarray:
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            # JPEG can skip detail while decoding; keep four times what will remain.
-            side = 4 * max(shape.height, shape.width)
-            image.draft(None, (side, side))
-            return to_pixels(image, shape)
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} cannot be read as an image: {error}") from None
-
-
-def to_pixels(image: Image.Image, shape: Shape) -> np.ndarray:
-    """H × W × 3 bytes, upright, with transparency shown over white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-        if (
-            image.mode == "F"
-            or values.min() < 0
-            or not (values.max() == 0 or 255 < values.max() < 2**16)
-        ):
-            raise ValueError(
-                f"its scale is ambiguous ({values.dtype} from {values.min()} to {values.max()}); "
-                "save it with 8 bits, or with the full range of 16"
-            )
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(shape.apply(image.convert("RGB")))
+def image_files(folder: Folder) -> tuple[list[str], list[str]]:
+    """The images at any depth, of which there must be some, and notes on the other files."""
+    if not folder.images:
+        raise UserError(f"there are no images in the folder: {folder.contents()}")
+    return folder.images, passed_over(folder.all_files, folder.images)

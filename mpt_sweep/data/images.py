@@ -1,7 +1,8 @@
 """The one form that all sources are brought to, and changes of size."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -10,23 +11,29 @@ from PIL import Image, ImageOps
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.runs import OodFit
-from mpt_sweep.terminal import listed
 
 MAX_BYTES = 16 * 2**30
 
 
 @dataclass(frozen=True)
 class Images:
+    """Decoded images with their labels."""
+
     pixels: np.ndarray  # uint8, N × H × W × 3
     labels: np.ndarray  # int64; zeros for an OOD set
     class_names: tuple[str, ...] = ()
+    # The labels are still an array's own numbers, and class_names its `classes`, if it has any.
+    numbered: bool = False
+    # The highest value in each 16-bit file, and how many bits were taken to be in use.
+    peaks: Mapping[str, int] = field(default_factory=dict)
+    bit_depth: int | None = None
 
     @classmethod
     def unlabelled(cls, pixels: np.ndarray) -> Self:
         return cls(pixels, np.zeros(len(pixels), np.int64))
 
     def take(self, chosen: np.ndarray) -> "Images":
-        return Images(self.pixels[chosen], self.labels[chosen], self.class_names)
+        return replace(self, pixels=self.pixels[chosen], labels=self.labels[chosen])
 
 
 @dataclass(frozen=True)
@@ -73,29 +80,3 @@ def as_rgb(source: object, pixels: np.ndarray, shape: Shape | None) -> np.ndarra
         check_size(source, (*pixels.shape, 3))
         pixels = np.stack([pixels] * 3, axis=-1)
     return np.ascontiguousarray(pixels)
-
-
-def hold_out(source: object, images: Images, share: float, seed: int) -> tuple[Images, Images]:
-    """Split off `share` of each class, leaving at least one image on each side."""
-    random = np.random.default_rng(seed)
-    held = np.zeros(len(images.labels), bool)
-    for label, name in enumerate(images.class_names):
-        members = np.flatnonzero(images.labels == label)
-        if len(members) < 2:
-            raise UserError(f"{source}: class {name} needs two images, to hold one out for testing")
-        count = min(max(round(share * len(members)), 1), len(members) - 1)
-        held[random.permutation(members)[:count]] = True
-    return images.take(~held), images.take(held)
-
-
-def match_classes(source: object, test: Images, names: tuple[str, ...]) -> Images:
-    """Renumber a test split's labels to the training split's classes, by name."""
-    numbers = {name: number for number, name in enumerate(names)}
-    renumbered = np.array([numbers.get(name, -1) for name in test.class_names])[test.labels]
-    if (renumbered < 0).any():
-        stranger = test.class_names[test.labels[renumbered.argmin()]]
-        raise UserError(
-            f"{source}: label {stranger} is out of range, not being one of the "
-            f"training split's classes ({listed(names)})"
-        )
-    return Images(test.pixels, renumbered, names)

@@ -71,7 +71,7 @@ def _prepare(request: DataRequest, preparer: Preparer) -> _Sets:
             raise
         return expected
     try:
-        return _Sets(train, test, preparer.ood(request, train))
+        return _Sets(train, test, preparer.ood(request, train, test))
     except MissingData:
         if not preparer.cache.read_only:
             raise

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class KnownSet:
+    """The official sizes of a named set, and where torchvision keeps it."""
+
     train: int
     test: int
     side: int

@@ -34,8 +34,15 @@ AutoCount = Annotated[Count | None, BeforeValidator(_auto_is_none)]
 
 
 class DatasetRequest(Spec):
+    """The set to train and test on, by name or by path."""
+
     name: Line | None = None
     path: AbsolutePath | None = None
+    test_path: AbsolutePath | None = None
+    layout: Literal["auto", "classes"] = "auto"
+    image_dir: AbsolutePath | None = None
+    label_column: Line | None = None
+    bit_depth: Annotated[Integer, Field(ge=8, le=16)] | None = None
     size: Annotated[Integer, Field(ge=1, le=1024)] | None = None
     holdout: Annotated[Real, Field(gt=0, lt=1)] = 0.2
     split_seed: Annotated[Integer, Field(ge=0)] = 0

@@ -90,6 +90,8 @@ class ImageSet(Spec):
     width: int
     classes: int
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
+    # The bits in use in a training set's 16-bit files, by which prediction scales them too.
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
 
     @property
     def size(self) -> tuple[int, int]:
