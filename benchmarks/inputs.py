@@ -1,5 +1,6 @@
 """Inputs of any size for the benchmarks. Speed does not depend on what the images show."""
 
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,8 @@ def patches(count: int, side: int, seed: int = 0) -> np.ndarray:
 def save_arrays(
     folder: Path, name: str, train: int, test: int, side: int = 32, classes: int = 10
 ) -> Path:
-    for seed, (split, count) in enumerate((("train", train), ("test", test))):
+    for split, count in (("train", train), ("test", test)):
+        seed = zlib.crc32(f"{name}_{split}".encode())  # a set that repeats another is refused
         labels = np.arange(count) % classes
         np.savez(folder / f"{name}_{split}.npz", images=patches(count, side, seed), labels=labels)
     return folder / f"{name}_train.npz"
