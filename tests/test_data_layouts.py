@@ -152,9 +152,9 @@ def test_tiny_imagenet(prepare, tmp_path):
 def test_kaggles_tables(prepare, tmp_path, folder, suffix):
     own = tmp_path / "own"
     truths = grow(own, folder, folder.replace("train", "test"))
-    table(own / "train.csv", f"{{id}}{suffix},{{label}}", 0, "id,label")
+    table(own / "train.csv", f"{{id}}{suffix},7,{{label}}", 0, "id,age,label")
     table(own / "sample_submission.csv", f"{{id}}{suffix},cat", 1, "id,label")
-    table(own / "test.csv", f"{{id}}{suffix}", 1, "id")
+    table(own / "test.csv", f"{{id}}{suffix},7", 1, "id,age")
     train, test = prepare(path=own, size=8)
     assert sorted(contents(train) + contents(test)) == truths[0]
     table(own / "test.csv", f"{{id}}{suffix},{{label}}", 1, "id,label")
@@ -234,6 +234,7 @@ CLEAN = "file,label\n" + "".join(f"img/{row}.png,{name}\n" for row, name in enum
         re.sub(r"(.*),(.*)", r"\2,\1", CLEAN),
         "\n".join(CLEAN.split()[:1] + CLEAN.split()[:0:-1]),
         CLEAN + CLEAN,
+        CLEAN.replace(".png", ".0"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         "Pets, as labelled in May\n\n" + CLEAN,
         "\ufeffMy pets;\r\n;\r\n" + CLEAN.replace(",", ";").replace("\n", "\r\n;\r\n\r\n"),
@@ -270,7 +271,9 @@ def test_numbers_as_labels(prepare, tmp_path):
         (CLEAN.replace("3.png,dog", "3.png,#N/A"), "line 5, has no label"),
         (CLEAN.replace("3.png,dog", "3.png,-1"), "line 5, has the label -1"),
         (CLEAN.replace("3.png,dog", "3.png,0.5"), r"line 5, has the label 0\.5"),
-        (CLEAN.replace("3.png,dog", "3.png,Dog"), "differ only in case: Dog, dog"),
+        (CLEAN.replace("3.png,dog", "3.png,Dog"), "how they are typed: dog, Dog"),
+        (CLEAN.replace("3.png,dog", "3.png,dog."), r"how they are typed: dog, dog\."),
+        (re.sub(",(cat|dog)", r",,\1", CLEAN), "no classes"),
         (CLEAN + "img/0.png,dog\n", "lines 2 and 8, give .* two classes"),
         (CLEAN.replace("label", "a").replace("\n", ",b\n"), r"dataset\.label_column.*: a, b"),
         (CLEAN.encode("utf-16"), "save it as CSV in UTF-8"),

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def name_of(path: Path) -> str:
 def labelled_set(dataset: DatasetRequest) -> Source:
     """The part `train` and, if the set has a labelled test or validation split, the part `test`."""
     assert dataset.path
-    search = _Search(dataset, [])
+    search = _Search(dataset)
     found = search.training(dataset.path)
     if dataset.test_path:
         return Source({"train": found.train, "test": search.stated_test(found)}, search.notes)
@@ -145,7 +145,9 @@ class _Found:
 @dataclass(frozen=True)
 class _Search:
     dataset: DatasetRequest
-    notes: list[str]
+    notes: list[str] = field(default_factory=list)
+    # A test table that has only these columns of the training table's is unlabelled.
+    not_labels: set[str] = field(default_factory=set)
 
     def training(self, path: Path) -> _Found:
         """The training split at `path`, with the splits that belong to it."""
@@ -214,6 +216,7 @@ class _Search:
 
     def _from_table(self, table: Table, home: Folder) -> _Found:
         groups = _by_split(table.entries(labelled=True))
+        self.not_labels.update(table.other_headings())
         if len(groups) > 1 and "train" not in groups:
             raise UserError(f"{table.path} has no training rows, only {some(list(groups))}")
         (split, rows), *rest = groups.items()
@@ -235,7 +238,7 @@ class _Search:
 
     def _test_table(self, path: Path, home: Folder) -> Part | None:
         table = self._table(path, home)
-        groups = _by_split(table.entries(labelled=True))
+        groups = _by_split(table.entries(labelled=True, ignored=self.not_labels))
         split = next((each for each in ("test", "val") if each in groups), next(iter(groups)))
         return self._rows(table, groups[split], split)
 
@@ -332,7 +335,10 @@ class _Search:
             return trees.class_folders(folder, may_be_empty=True)
         found = [table for each in levels if (table := self._one_table(each, split))]
         found += self._label_tables(home, [split]) if home else []
-        located = (self._rows(table, table.entries(labelled=True)) for table in found)
+        located = (
+            self._rows(table, table.entries(labelled=True, ignored=self.not_labels))
+            for table in found
+        )
         return next(filter(None, located), None)
 
 

@@ -26,7 +26,9 @@ class Root:
             path = Path(os.path.normpath(self.folder.path / inner))
             folder = Folder(path) if inner else self.folder
             self._listings[inner] = images_by_name(folder) if os.path.isdir(path) else {}  # noqa: PTH112
-        return self._listings[inner].get(name, [])
+        listing = self._listings[inner]
+        # Spreadsheets and pandas write the id 12 as 12.0.
+        return listing.get(name) or listing.get(name.removesuffix(".0"), [])
 
 
 def images_by_name(folder: Folder) -> dict[str, list[str]]:

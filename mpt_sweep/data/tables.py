@@ -4,8 +4,9 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -106,6 +107,8 @@ class Table:
         """`home` is the folder that holds the file at `path`."""
         self.path, self._label_column = path, label_column
         rows = _rows(path)
+        if len(rows) < 2 and not any(is_image(cell) for row in rows for cell in row.cells):
+            raise NoImages(f"{path} has no rows of images")
         if image_dir and not image_dir.is_dir():
             raise UserError(f"dataset.image_dir={image_dir} is not a folder")
         stated = [Root(Folder(image_dir), -1)] if image_dir else []
@@ -121,9 +124,9 @@ class Table:
             if (column := self._image_column(sample, roots)) is not None:
                 break
         else:
-            example = f", such as line {rows[-1].line}, {some(rows[-1].cells, 4)}" if rows else ""
             raise NoImages(
-                f"no row of {path} names an image near it{example}; "
+                f"no row of {path} names an image near it, such as line {rows[-1].line}, "
+                f"{some(rows[-1].cells, 4)}; "
                 "set dataset.image_dir to the folder that its paths start from"
             )
         self._column = column
@@ -220,42 +223,56 @@ class Table:
     @cached_property
     def _other_columns(self) -> list[int]:
         width = max(len(row.cells) for row in self._body)
-        return [at for at in range(width) if at != self._column and any(self._values(at))]
+        return [
+            at
+            for at in range(width)
+            if at != self._column and (any(self._values(at)) or self._is_labels(at))
+        ]
 
     def _heading(self, column: int) -> str:
         return self._header.cell(column) if self._header else str(column + 1)
 
+    def _is_labels(self, column: int) -> bool:
+        heading = self._heading(column)
+        return heading == self._label_column or bool(_LABEL_HEADING.fullmatch(_plain(heading)))
+
     @cached_property
     def _split_column(self) -> int | None:
         for column in self._other_columns:
-            heading = self._heading(column)
-            if heading == self._label_column or _LABEL_HEADING.fullmatch(_plain(heading)):
+            if self._is_labels(column):
                 continue
             if all(value.lower() in SPLIT_WORDS for value in set(self._values(column))):
                 return column
         return None
 
-    def _choose_label_column(self) -> int | None:
-        columns = [at for at in self._other_columns if at != self._split_column]
-        headings = [self._heading(column) for column in columns]
-        if self._label_column in headings:
-            return columns[headings.index(self._label_column)]
-        if self._label_column and self._header and self._label_column in self._header.cells:
-            return None
-        if not self._label_column:
-            named = [at for at in columns if _LABEL_HEADING.fullmatch(_plain(self._heading(at)))]
+    def _choose_label_column(self, ignored: Collection[str]) -> int | None:
+        columns = [
+            column
+            for column in self._other_columns
+            if column != self._split_column and self._heading(column) not in ignored
+        ]
+        if self._label_column:
+            likely = [at for at in columns if self._heading(at) == self._label_column]
+            if likely or not columns:
+                return likely[0] if likely else None
+        else:
+            named = list(filter(self._is_labels, columns))
             # pandas writes its row numbers under an empty heading.
             likely = named or [at for at in columns if self._heading(at) not in ("", "Unnamed: 0")]
             if not self._header and len(likely) == 5 and self._are_numbers(likely[1:]):
                 return likely[0]  # Tiny ImageNet's four more columns are a bounding box
             if len(likely) < 2 or (named and self._agree(named)):
                 return likely[0] if likely else None
-        elif not columns:
-            return None
         raise UserError(
             f"{self.path}: set dataset.label_column to the column that holds the classes, "
-            f"which is one of: {some(headings)}"
+            f"which is one of: {some(list(map(self._heading, columns)))}"
         )
+
+    def other_headings(self) -> set[str]:
+        """The headings of columns that are not the labels, here or in the set's other tables."""
+        labels = self._choose_label_column(())
+        others = (at for at in self._other_columns if at != labels and self._header)
+        return set(map(self._heading, others))
 
     def _are_numbers(self, columns: list[int]) -> bool:
         return all(value.isdigit() for column in columns for value in self._values(column))
@@ -280,7 +297,7 @@ class Table:
                 return [splits[home] for home in homes]
         return [None] * len(found)
 
-    def entries(self, *, labelled: bool) -> list[Entry]:
+    def entries(self, *, labelled: bool, ignored: Collection[str] = ()) -> list[Entry]:
         """Each row with its file. A file that is missing, or is not the only match, is refused."""
         found = [self._find(row) for row in self._body]
         if missing := [row for row, paths in zip(self._body, found, strict=True) if not paths]:
@@ -289,7 +306,7 @@ class Table:
                 f"{self.path}: {len(missing):,} of {len(found):,} rows name no image in "
                 f"{self.root}: {some(shown, 5)}"
             )
-        column = self._choose_label_column() if labelled else None
+        column = self._choose_label_column(ignored) if labelled else None
         entries = []
         for row, paths, split in zip(self._body, found, self._splits(found), strict=True):
             if len(paths) > 1:
@@ -326,12 +343,19 @@ def by_class(path: Path, entries: Sequence[Entry]) -> dict[str, list[str]]:
     members: dict[str, list[str]] = {}
     for image in sorted(first, key=lambda image: composed(image).split("/")):
         members.setdefault(str(names[first[image].label]), []).append(image)
-    # Single letters are exempt, since a and A are classes of handwriting.
-    spellings = Counter(name.casefold() for name in members if len(name) > 1)
-    if alike := sorted(name for name in members if spellings[name.casefold()] > 1):
-        raise UserError(f"{path} has labels that differ only in case: {some(alike, 4)}")
+    spellings = Counter(map(_spelling, members))
+    if alike := sorted((n for n in members if spellings[_spelling(n)] > 1), key=_spelling):
+        raise UserError(
+            f"{path} has labels that differ only in how they are typed: {some(alike, 4)}"
+        )
     numeric = all(map(_WHOLE.fullmatch, members))
     return {name: members[name] for name in sorted(members, key=int if numeric else str)}
+
+
+def _spelling(name: str) -> str:
+    """Single letters keep their case, since a and A are classes of handwriting."""
+    plain = re.sub(r"[\s\0]+|\.$", "", unicodedata.normalize("NFKC", name))
+    return plain.casefold() if len(plain) > 1 else plain
 
 
 def _class_name(label: str | None) -> str | None:
