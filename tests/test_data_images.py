@@ -83,6 +83,7 @@ def test_sound_pixels_are_read_whatever_the_metadata(tmp_path):
 
 def test_all_corrupt_images_are_named_in_one_pass(prepare, tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_PARALLEL_BYTES", 0)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     save_class_folders(tmp_path / "own/train", GREY, LABELS)
     save_class_folders(tmp_path / "own/test", DIGITS[60:70], LABELS[:10])
     cut = [*sorted(tmp_path.glob("own/train/*/*"))[:25], tmp_path / "own/test/3/0003.png"]

@@ -285,9 +285,8 @@ class _Search:
             found = self._from_table(table, home)
             tests = [] if found.others else self._test_folders(others, ())
             return _Found(found.train, found.others or tests)
-        if train is None:
-            trees.check_plainly_classes(folder)
-        elif not (others or self.dataset.test_path):
+        trees.check_plainly_classes(classes, in_split=train is not None)
+        if train and not (others or self.dataset.test_path):
             trees.check_alone(folder, train)
         part = trees.class_folders(classes)
         if train:

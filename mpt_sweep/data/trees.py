@@ -21,8 +21,7 @@ from mpt_sweep.errors import UserError
 
 # Folders that hold images without being a class.
 _CONTAINERS = {"images", "imgs", "img", "jpegimages", "unlabeled", "unlabelled"}
-_AS_CLASSES = "If each folder there is a class, add dataset.layout=classes"
-_AS_SPLITS = "For splits, give dataset.path and dataset.test_path"
+_FILLERS = {"set", "data", "dataset", "images", "imgs", "split"}
 
 
 def unwrap(top: Folder, classes: Collection[str] = ()) -> list[Folder]:
@@ -56,8 +55,7 @@ def training_folder(folder: Folder) -> Folder | None:
     chosen = sorted(plain, key=len) or names
     if len(chosen) > 1 and (not plain or len(_lower(plain)) < len(plain)):
         raise UserError(
-            f"{folder.path} has several training folders, {some(chosen)}. {_AS_SPLITS}. "
-            f"{_AS_CLASSES}"
+            f"{folder.path} has several training folders, {some(chosen)}. {_remedies(folder)}"
         )
     return folder.folders[chosen[0]] if chosen else None
 
@@ -81,21 +79,26 @@ def check_alone(folder: Folder, train: Folder) -> None:
     if any(train.loose_images or len(unwrap(each)[-1].folders) > 1 for each in beside):
         raise UserError(
             f"{folder.contents()}, but no test/, so it is unclear what the folders beside "
-            f"{train.path.name}/ are. {_AS_SPLITS}. {_AS_CLASSES}"
+            f"{train.path.name}/ are. {_remedies(folder)}"
         )
 
 
-def check_plainly_classes(folder: Folder) -> None:
+def check_plainly_classes(folder: Folder, *, in_split: bool) -> None:
     """Refuse splits, folds or domains under any names, which would be learnt as classes."""
-    inside = {name: set(unwrap(each)[-1].folders) for name, each in folder.folders.items()}
+    inside = {
+        name: {inner for inner, each in unwrap(top)[-1].folders.items() if each.images}
+        for name, top in folder.folders.items()
+    }
     counts = Counter(name for names in inside.values() for name in names)
-    shared = [name for name, count in counts.items() if count > 1]
-    named = [name for name in inside if name.lower() in _CONTAINERS]
-    if len(inside) > 2 or all(map(split_in, inside)):
-        named += [name for name in inside if name.lower() in ("test", "testing", "val")]
-    if len(shared) > 1:
-        reason = f"several of them hold the same folders ({some(sorted(shared), 4)})"
-    elif nested := [name for name, names in inside.items() if len(names & set(inside)) > 1]:
+    shared = sorted(name for name, count in counts.items() if count > 1)
+    named = [
+        name
+        for name in inside
+        if name.lower() in _CONTAINERS or (not in_split and _may_be_split(name, inside))
+    ]
+    if len(shared) > 1 and not in_split:
+        reason = f"several of them hold the same folders ({some(shared, 4)})"
+    elif nested := [name for name, names in inside.items() if len(names & inside.keys()) > 1]:
         reason = f"{nested[0]}/ holds folders named like the others"
     elif named and len(inside) > 1:
         reason = f"{named[0]}/ is not the name of a class"
@@ -103,7 +106,23 @@ def check_plainly_classes(folder: Folder) -> None:
         return
     raise UserError(
         f"{folder.contents()}, which look like splits and not classes, since {reason}. "
-        f"{_AS_SPLITS}. {_AS_CLASSES}"
+        + _remedies(folder)
+    )
+
+
+def _may_be_split(name: str, inside: dict[str, set[str]]) -> bool:
+    """Classes can be named test_tube, or valid and invalid, or test and control."""
+    if not split_in(name) or len(inside[name]) > 1:
+        return bool(split_in(name))
+    plain = all(word in _FILLERS or word.isdigit() for word in without_split(name))
+    beside = len(inside) > 2 or any(inside.values()) or all(map(split_in, inside))
+    return plain and beside and name.lower() not in ("train", "valid")
+
+
+def _remedies(folder: Folder) -> str:
+    return (
+        "For splits, give dataset.path and dataset.test_path. If each folder is a class, give "
+        f"dataset.path={folder.path} dataset.layout=classes"
     )
 
 
