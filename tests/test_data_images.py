@@ -1,5 +1,6 @@
 """Image files of every mode and depth, in training and in prediction."""
 
+import itertools
 import json
 import re
 import struct
@@ -124,6 +125,17 @@ def test_deep_colour_keeps_its_low_bytes(tmp_path, bits):
         path = save_deep_png(tmp_path / "deep.png", deep(channels, bits))
         assert np.array_equal(decoded(path, bits), truth)
         assert decoding.decode(path, Shape(8, 8)).peak == deep(truth, bits).max()
+
+
+def test_deep_colour_without_its_low_bytes_is_read_only_at_full_range(prepare, tmp_path):
+    for bits, row in itertools.product((12, 16), range(4)):
+        path = tmp_path / f"own{bits}/{row % 2}/{row}.ppm"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"P6 8 8 65535 " + deep(COLOUR[row], bits).astype(">u2").tobytes())
+    train, test = prepare(path=tmp_path / "own16", size=8)
+    assert {*map(bytes, train.pixels), *map(bytes, test.pixels)} == {*map(bytes, COLOUR[:4])}
+    with pytest.raises(UserError, match="save it as PNG"):
+        prepare(path=tmp_path / "own12")
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])

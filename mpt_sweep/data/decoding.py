@@ -165,12 +165,15 @@ def _png_without_metadata(path: Path) -> IO[bytes] | None:
 
 def to_pixels(image: Image.Image, shape: Shape, bit_depth: int = 16) -> Decoded:
     """Upright bytes, with transparency shown over white. Deep values lose their lowest bits."""
-    low_bytes = _low_bytes(image)
+    coarse = _hides_low_bytes(image, bit_depth)
+    low_bytes = None if coarse else _low_bytes(image)
     image.load()
     turn, peak = None, None
     with suppress(Exception):  # metadata that cannot be parsed says nothing
         turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    if low_bytes is not None:
+    if coarse:
+        peak = 257 * int(np.asarray(image)[..., :3].max())
+    elif low_bytes is not None:
         values = np.asarray(image).astype(np.uint16) << 8 | low_bytes
         peak = int(values[..., :3].max())
         if bit_depth != 16:
@@ -188,6 +191,19 @@ def to_pixels(image: Image.Image, shape: Shape, bit_depth: int = 16) -> Decoded:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return Decoded(np.asarray(shape.apply(image.convert("RGB"))), peak)
+
+
+def _hides_low_bytes(image: Image.Image, bit_depth: int) -> bool:
+    """Whether it is 16-bit colour of which Pillow gives 8 bits at best; at full range they do."""
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.mode[:3] != "RGB":
+        return False
+    tags, first = getattr(image, "tag_v2", {}), image.tile[0]
+    planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2
+    planes = planes and 16 in tags.get(ExifTags.Base.BitsPerSample, ())
+    hides = planes or (image.format == "PPM" and first.args == ("RGB", 2**16 - 1))
+    if hides and (bit_depth != 16 or first.codec_name == "raw"):
+        raise ValueError("Pillow cannot read this form of 16-bit colour exactly; save it as PNG")
+    return hides
 
 
 def _low_bytes(image: Image.Image) -> np.ndarray | None:
