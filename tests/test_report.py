@@ -14,10 +14,12 @@ from PIL import Image
 import mpt_sweep
 from harness import ROOT, Project
 from mpt_sweep.errors import UserError
-from mpt_sweep.report import paper, tables
+from mpt_sweep.report import paper, protocol, tables
+from mpt_sweep.report.build import build_report
 from mpt_sweep.report.collect import collect
 from mpt_sweep.report.study import Selection, make_study
 from mpt_sweep.report.verdicts import verdicts
+from mpt_sweep.specs.evaluations import ChosenMeasurement, Evaluation, Trial, is_reserved_column
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
 from mpt_sweep.store.records import Environment, Record
@@ -42,13 +44,15 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def store(folder, results, ood=("near", "stl10"), train=None):
+def store(folder, results, ood=("near", "stl10"), train=None, chosen=(), version=None):
     """`results` pairs settings with the value of every metric, or None for a divergence."""
     sets = tuple(image_set(name, "ood", fingerprint=f"c{at}") for at, name in enumerate(ood))
     trials = [trial(train, ood=sets, **settings) for settings, _ in results]
+    asked = Evaluation(**trials[0].evaluations[0].model_dump() | {"chosen": chosen})
+    trials = [Trial(run=each.run, evaluations=(asked,)) for each in trials]
     save_plan(folder, trials)
     for each, (_, value) in zip(trials, results, strict=True):
-        fields = dict.fromkeys(("accuracy", "auroc", "fpr95", "aupr", "threshold"), value)
+        fields = dict.fromkeys(("accuracy", "auroc", "fpr95", "aupr", "threshold", ""), value)
         run = RunFolder.of(folder, each.name)
         run.path.mkdir(parents=True, exist_ok=True)
         run.publish(
@@ -59,6 +63,7 @@ def store(folder, results, ood=("near", "stl10"), train=None):
                 train_seconds=1,
                 environments=[ENVIRONMENT],
                 class_names=[],
+                measured_by=[version] if version else [],
                 curves={"loss": [2, 1], "accuracy": [0.1, 0.2]},
                 evaluations=each.evaluations,
                 measurements={} if value is None else dict.fromkeys(each.keys, fields),
@@ -332,3 +337,115 @@ def test_losses_are_set_against_the_baselines(tmp_path):
     assert found.loc["joint_ce at α > 1 beats logit_norm", "effect"].tolist() == pytest.approx(
         [0.2] * 2
     )
+
+
+def measurement(name="error", higher_is_better=False, if_diverged=None, **options):
+    scale = {"higher_is_better": higher_is_better, "if_diverged": if_diverged}
+    return ChosenMeasurement(name=name, target="own.measure", options=options, **scale)
+
+
+def test_a_users_measurement_counts_by_its_own_scale(tmp_path):
+    values = {"joint_ce": [0.2, 0.4, None], "conditional_ce": [0.5, math.nan, 0.3]}
+    values["joint_intersection"] = [0.1, math.inf]
+    results = [
+        ({"loss": loss, "seed": seed}, value)
+        for loss, found in values.items()
+        for seed, value in enumerate(found)
+    ]
+    chosen = [measurement(bins=5), measurement(if_diverged=0.9, bins=9)]
+    chosen += [measurement("gain", True, -math.inf)]
+    store(tmp_path, results, chosen=chosen)
+    (table,) = tables.measurements(study(tmp_path), True)
+    found = table.data.set_index(["measurement", "loss"])[["n", "diverged", "nan", "mean", "best"]]
+    assert {key: pytest.approx(row.tolist()) for key, row in found.iterrows()} == {
+        ("error(bins=5)", "conditional_ce"): [2, 0, 1, 0.4, 0.3],
+        ("error(bins=5)", "joint_ce"): [2, 1, 0, 0.3, 0.2],
+        ("error(bins=5)", "joint_intersection"): [2, 0, 0, math.inf, 0.1],
+        ("error(bins=9)", "conditional_ce"): [2, 0, 1, 0.4, 0.3],
+        ("error(bins=9)", "joint_ce"): [3, 1, 0, 0.5, 0.2],
+        ("error(bins=9)", "joint_intersection"): [2, 0, 0, math.inf, 0.1],
+        ("gain", "conditional_ce"): [2, 0, 1, 0.4, 0.5],
+        ("gain", "joint_ce"): [3, 1, 0, -math.inf, 0.4],
+        ("gain", "joint_intersection"): [2, 0, 0, math.inf, math.inf],
+    }
+    bold = re.findall(r"\*\*(.*?)\*\*", table.markdown())
+    assert bold == ["0.3", "0.1", "0.4", "0.1", "inf", "inf"]
+    assert [row[6] for row in table.rows[::3]] == ["left out", "0.9", "-inf"]
+
+
+def test_a_users_measurement_is_in_every_file_and_cannot_take_a_columns_name(tmp_path):
+    store(tmp_path, [({"seed": 0}, 0.25), ({"seed": 1}, None)], chosen=[measurement()])
+    (path,) = (p for p in tmp_path.glob("runs/*-s0-*/record.json"))
+    record = json.loads(path.read_text())
+    (key,) = (key for key in record["measurements"] if "measurement=" in key)
+    record["measurements"][key] = {"near": 2e-6, "far": 4e-6}
+    path.write_text(json.dumps(record))
+    assert "error@far" in build_report([tmp_path])
+    run = rows(tmp_path / "report/runs.csv")[0]
+    assert [float(run[f"error{part}"]) for part in ("", "@far")] == pytest.approx([3e-6, 4e-6])
+    assert [name for name in run if not is_reserved_column(name)] == ["error"]
+    assert "<td>3e-06</td>" in (tmp_path / "report/index.html").read_text().split('id="runs"')[1]
+    assert len(rows(tmp_path / "report/measurements_without_diverged.csv")) == 3
+
+
+def test_parts_that_are_infinite_either_way_have_no_mean():
+    asked = Evaluation(**trial().evaluations[0].model_dump() | {"chosen": [measurement()]})
+    stored = {asked.measurements()[-1].key: {"a": math.inf, "b": -math.inf}}
+    assert math.isnan(asked.figures(stored)["error"])
+
+
+def test_mixed_versions_are_named(tmp_path):
+    store(tmp_path, [({"seed": 0}, 0.2)], version="0.2.0+aa")
+    assert not any("versions" in line for line in study(tmp_path).notices(ood=True))
+    store(tmp_path, [({"seed": 1}, 0.2)], version="0.2.0+bb")
+    assert mpt_sweep.load_runs(tmp_path)["made_by"].tolist() == ["0.2.0+aa", "0.2.0+bb"]
+    assert (
+        "mix versions of mpt-sweep: 0.2.0+aa, 0.2.0+bb" in tables.unbeaten(study(tmp_path)).text()
+    )
+    assert len(study(tmp_path, group_by=["made_by"]).panels) == 2
+
+
+def test_the_papers_grid_and_recipe(tmp_path):
+    grid = protocol.paper_grid()
+    assert math.prod(map(len, grid.values())) == 1080
+    assert (grid["seed"], grid["batch_size"]) == ([0, 1, 2, 3, 4], [64, 128, 256])
+    prior = {"name": "own", "target": "own.prior"}
+    changed = {"optimizer": "adamw", "warmup": 5, "clip": 1, "prior": prior}
+    store(tmp_path, [({"dataset": "mnist", "alpha": 5} | changed, 0.7)])
+    assert {
+        "optimizer is adamw, not sgd",
+        "warmup is 5, not 0",
+        "clip is 1, not 0",
+        "prior is own, not uniform",
+        "1 runs outside the grid",
+    } <= {*study(tmp_path).panels[0].differences}
+
+
+def test_settings_are_unbeaten_only_among_all_on_the_same_data_and_evaluation(tmp_path):
+    wide = {"name": "crelu", "depth": 3, "width": 9, "init": "he"}
+    swept = [({"lr": 0.01}, 0.5), ({"lr": 0.1}, 0.6), ({"lr": 0.1, "model": wide}, 0.7)]
+    store(tmp_path, swept)
+    assert tables.unbeaten(study(tmp_path)).data["dataset"].tolist() == [
+        "digits [lr=0.1, model.width=9]"
+    ]
+    store(tmp_path, [({"seed": 1}, 0.1)], ood=["far"])
+    store(tmp_path, [({}, 0.2)], train=image_set(fingerprint="dd"))
+    found = tables.unbeaten(study(tmp_path)).data["test_accuracy"]
+    assert sorted(found) == [0.1, 0.2, 0.7]
+
+
+@pytest.mark.parametrize("control", [None, 0.5])
+def test_three_identical_seeds_support_nothing(tmp_path, control):
+    store(
+        tmp_path,
+        [
+            ({"alpha": alpha, "seed": seed, "batch_size": size}, value)
+            for alpha, value in ((1, control), (4, 0.9))
+            for seed in range(3)
+            for size in (8, 16, 32)
+        ],
+    )
+    table = verdicts(study(tmp_path))
+    assert set(table.data["verdict"]) == {"undecided"}
+    assert not (table.data["low"] == table.data["high"]).any()
+    assert "none: all seeds alike" in table.text()

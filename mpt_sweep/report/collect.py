@@ -11,23 +11,30 @@ import pandas as pd
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.components import LOGIT_SCORES, Component
-from mpt_sweep.specs.evaluations import Evaluation
+from mpt_sweep.specs.evaluations import Evaluation, Scale
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES, ImageSet, as_text
 from mpt_sweep.store.states import StoredRun
 from mpt_sweep.store.survey import Survey, survey
 
 HEADLINE = ["train_accuracy", "test_accuracy", "noise_auc", *(f"auroc_{s}" for s in LOGIT_SCORES)]
+# Columns that are no settings, but by which runs can be grouped.
+CIRCUMSTANCES = ("trained_in", "hardware", "made_by")
 
 
 @dataclass(frozen=True)
 class Collection:
+    """A row for each run and way of evaluating it, with what the rows were made from."""
+
     runs: pd.DataFrame
     # Aligned with the rows' index.
     sources: list[tuple[StoredRun, Evaluation]]
+    scales: list[dict[str, Scale]]
     # The columns that say how a run was made or measured.
     settings: list[str]
     scores: list[str]
+    # The columns of the measurements that were chosen with `measurement=`.
+    chosen: list[str]
     unreadable: list[str]
     duplicates: int
     conflicts: list[str]
@@ -58,7 +65,9 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
                 elif _completeness(entry) > _completeness(first):
                     found[key] = (entry, evaluation)
     sources = sorted(found.values(), key=lambda source: _order(source[0]))
-    labels = _score_labels([evaluation for _, evaluation in sources])
+    score_labels = _labels([score for _, each in sources for score in each.scores])
+    chosen_labels = _labels([chosen for _, each in sources for chosen in each.chosen])
+    labels = score_labels | chosen_labels
     described: dict[str, dict[str, str]] = {}
     settings, outcomes = [], []
     for entry, evaluation in sources:
@@ -70,15 +79,17 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
         outcomes.append(_outcome(entry, evaluation, labels))
     how = pd.DataFrame(settings)
     runs = pd.concat([how, pd.DataFrame(outcomes)], axis=1)
-    leading = [*AXES, "status", *HEADLINE, "train_seconds"]
-    runs = runs.reindex(columns=runs.columns.union(["trained_in", "hardware"], sort=False))
+    leading = [*AXES, "status", *HEADLINE, *chosen_labels.values(), "train_seconds"]
+    runs = runs.reindex(columns=runs.columns.union([*CIRCUMSTANCES], sort=False))
     rest = sorted((c for c in runs.columns if c not in leading), key=lambda column: "@" in column)
-    scores = list(dict.fromkeys([*LOGIT_SCORES, *labels.values()]))
+    scores = list(dict.fromkeys([*LOGIT_SCORES, *score_labels.values()]))
     return Collection(
         runs.reindex(columns=leading + rest),
         sources,
+        [evaluation.scales(labels) for _, evaluation in sources],
         list(how.columns),
         scores,
+        list(chosen_labels.values()),
         unreadable,
         duplicates,
         conflicts,
@@ -94,21 +105,21 @@ def _order(entry: StoredRun) -> tuple[Any, ...]:
     return settings.dataset, settings.loss.name, settings.alpha, settings.batch_size, settings.seed
 
 
-def _score_labels(evaluations: list[Evaluation]) -> dict[str, str]:
-    """By key. Detectors that share a name are told apart by their options."""
-    scores = {score.key: score for evaluation in evaluations for score in evaluation.scores}
-    names = Counter(score.name for score in scores.values())
+def _labels(components: Sequence[Component]) -> dict[str, str]:
+    """By key. Those that share a name are told apart by their options."""
+    parts = {each.key: each for each in components}
+    names = Counter(part.name for part in parts.values())
 
-    def label(score: Component) -> str:
-        peers = [other.details() for other in scores.values() if other.name == score.name]
+    def label(part: Component) -> str:
+        peers = [other.details() for other in parts.values() if other.name == part.name]
         differing = [
             f"{key}={as_text(value)}"
-            for key, value in score.details().items()
+            for key, value in part.details().items()
             if any(peer.get(key) != value for peer in peers)
         ]
-        return f"{score.name}({', '.join(differing)})"
+        return f"{part.name}({', '.join(differing)})"
 
-    return {key: label(s) if names[s.name] > 1 else s.name for key, s in scores.items()}
+    return {key: label(s) if names[s.name] > 1 else s.name for key, s in parts.items()}
 
 
 def _data(images: ImageSet) -> str:
@@ -151,5 +162,6 @@ def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -
             "runs_on_device": record.environments[-1].runs_on_device,
             "trained_in": "+".join(sorted({each.precision for each in record.environments})),
             "hardware": "+".join(sorted({each.hardware for each in record.environments})),
+            "made_by": " ".join(filter(None, record.made_by)),
         }
     )

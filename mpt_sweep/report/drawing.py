@@ -36,6 +36,8 @@ _WIDTH, _HEIGHT, _LINE, _LEAST_WIDTH = 3.2, 2.7, 0.15, 6.4
 
 @dataclass(frozen=True)
 class Plot:
+    """One pair of axes, and the function that draws on them."""
+
     title: str
     x_label: str
     y_label: str
@@ -44,6 +46,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class Sheet:
+    """A drawn page of plots, with the stem of its files as `name`."""
+
     name: str
     title: str
     caption: str
@@ -52,6 +56,7 @@ class Sheet:
 
 
 def style(index: int, *, joined: bool = True) -> dict[str, Any]:
+    """Matplotlib's colour, marker and dash for the series at this place."""
     return {
         "color": _COLOURS[index % len(_COLOURS)],
         "marker": _MARKERS[index % len(_MARKERS)],
@@ -62,6 +67,7 @@ def style(index: int, *, joined: bool = True) -> dict[str, Any]:
 def sheets(
     name: str, title: str, caption: str, plots: Sequence[Plot], across: int
 ) -> Iterator[Sheet]:
+    """Draw the plots, `across` to a row, on as many sheets as they need."""
     for page, start in enumerate(range(0, len(plots), _PLOTS_PER_SHEET), 1):
         with mpl.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from font")

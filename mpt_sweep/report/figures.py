@@ -11,11 +11,12 @@ from matplotlib.axes import Axes
 
 from mpt_sweep.report import statistics
 from mpt_sweep.report.drawing import Plot, Sheet, sheets, style
-from mpt_sweep.report.study import Panel, Study
+from mpt_sweep.report.study import TRIANGLE, Panel, Study
 from mpt_sweep.specs.components import MPT_LOSSES
 from mpt_sweep.specs.runs import as_text
 
 _INTERVALS = "Bars are 95% t-intervals over seeds, cut off at 0 and 1; one seed gives none."
+_SHARE_INTERVALS = "Bars span a 95% t-interval over seeds and an exact 95% interval over runs."
 _ZEROS = f"A diverged run counts as 0. {_INTERVALS}"
 _NAMES = {
     "test_accuracy": "test accuracy",
@@ -24,7 +25,7 @@ _NAMES = {
 }
 _MOST_TICKS = 10
 
-# For each series, its place among the styles and a frame of `mean` and `half` indexed by x.
+# For each series, its place among the styles and a frame of `mean`, `low` and `high` by x.
 Series = dict[str, tuple[int, pd.DataFrame]]
 
 
@@ -41,8 +42,8 @@ def _with_bars(axes: Axes, series: Series, *, categories: bool, joined: bool = T
             * (min(0.3, len(xs) / 20) if joined else 0.6)
             / len(series)
         )
-        mean, half = frame["mean"].to_numpy(), frame["half"].to_numpy()
-        bars = [np.minimum(half, mean).clip(0), np.minimum(half, 1 - mean).clip(0)]
+        mean, low, high = frame[["mean", "low", "high"]].to_numpy().T
+        bars = [(mean - low).clip(0), (high - mean).clip(0)]
         line = style(look, joined=joined)
         axes.errorbar(places + shift, mean, bars, label=label, elinewidth=0.7, **line)
     if categories:
@@ -62,8 +63,10 @@ class _Figures:
         losses = (loss for panel in study.panels for loss in panel.runs["loss"].unique())
         self.looks = {loss: at for at, loss in enumerate(dict.fromkeys([*MPT_LOSSES, *losses]))}
 
-    def by_loss(self, runs: pd.DataFrame, found: pd.Series) -> Series:
-        frame = statistics.over_seeds(runs, found, ["loss", "alpha"])
+    def by_loss(
+        self, runs: pd.DataFrame, found: pd.Series, x: str = "alpha", *, is_share: bool = False
+    ) -> Series:
+        frame = statistics.over_seeds(runs, found, ["loss", x], is_share=is_share)
         return {
             str(loss): (self.looks[loss], part.droplevel(0))
             for loss, part in frame.groupby(level=0)
@@ -73,13 +76,13 @@ class _Figures:
         return Plot(title, "α", label, partial(_with_bars, series=series, categories=True))
 
     def metric(self, metric: str, panel: Panel) -> Iterator[Plot]:
-        series = self.by_loss(panel.runs, statistics.values(panel.runs, metric))
+        series = self.by_loss(panel.runs, panel.values(metric))
         yield self.against_alpha(panel.title, _NAMES[metric], series)
 
     def auroc(self, panel: Panel) -> Iterator[Plot]:
         pooled: Series = {}
         for score in panel.scores:
-            found = statistics.values(panel.asked(score), f"auroc_{score}")
+            found = panel.values(f"auroc_{score}")
             yield self.against_alpha(
                 f"{panel.title}: {score}", "AUROC", self.by_loss(panel.runs, found)
             )
@@ -89,7 +92,7 @@ class _Figures:
             yield self.against_alpha(f"{panel.title}: by score, losses pooled", "AUROC", pooled)
 
     def divergence(self, panel: Panel) -> Iterator[Plot]:
-        series = self.by_loss(panel.runs, 1 - statistics.values(panel.runs, "survived"))
+        series = self.by_loss(panel.runs, 1 - panel.survived, is_share=True)
 
         def draw(axes: Axes) -> None:
             _with_bars(axes, series, categories=True)
@@ -99,21 +102,11 @@ class _Figures:
 
     def across_columns(self, runs: pd.DataFrame, table: pd.DataFrame) -> Series:
         """A series for each loss, whose x values are the columns of `table`."""
-        table = table.dropna(axis=1, how="all")
-        seeds = table.groupby([runs["loss"], runs["seed"]]).mean().groupby(level=0)
-        mean, std, count = seeds.mean(), seeds.std(), seeds.count().clip(lower=1)
-        return {
-            loss: (
-                self.looks[loss],
-                pd.DataFrame(
-                    {
-                        "mean": mean.loc[loss],
-                        "half": statistics.half_width(std.loc[loss], count.loc[loss]),
-                    }
-                ),
-            )
-            for loss in mean.index
-        }
+        columns = table.columns[table.notna().any()]
+        long = table.melt(var_name="x", ignore_index=False).dropna().join(runs[["loss", "seed"]])
+        long = long.reset_index(drop=True)
+        series = self.by_loss(long, long["value"].astype(float), "x")
+        return {loss: (look, frame.reindex(columns)) for loss, (look, frame) in series.items()}
 
     def noise_curves(self, panel: Panel) -> Iterator[Plot]:
         runs = panel.runs[panel.runs["status"] == "finished"]
@@ -156,7 +149,8 @@ class _Figures:
             yield Plot(panel.title, "epoch", f"training {curve}", partial(draw, curve=curve))
 
     def triangle(self, panel: Panel) -> Iterator[Plot]:
-        points = statistics.triangle(panel.runs).query("diverged < n")
+        points = self.study.triangle.query("diverged < n")
+        points = points[points["dataset"] == panel.title]
 
         def draw(axes: Axes, x: str, y: str) -> None:
             for loss, part in points.groupby("loss"):
@@ -170,7 +164,7 @@ class _Figures:
                     axes.annotate(f"α={as_text(alpha)}", tuple(place), ha="center", **offset)
             axes.margins(0.12)
 
-        for x, y in itertools.combinations(statistics.TRIANGLE, 2) if len(points) else ():
+        for x, y in itertools.combinations(TRIANGLE, 2) if len(points) else ():
             yield Plot(panel.title, _NAMES[x], _NAMES[y], partial(draw, x=x, y=y))
 
 
@@ -187,6 +181,7 @@ FIGURE_NAMES = (
 
 
 def draw_figures(study: Study) -> Iterator[Sheet]:
+    """Every figure of the report, as sheets of PNG and PDF."""
     figures = _Figures(study)
     survivors = "Diverged runs are left out; α and batch size are pooled."
     contents: list[tuple[str, str, Callable[[Panel], Iterator[Plot]], int, bool]] = [
@@ -199,7 +194,7 @@ def draw_figures(study: Study) -> Iterator[Sheet]:
         ),
         ("Figure 2. Noise AUC against α", _ZEROS, partial(figures.metric, "noise_auc"), 3, False),
         ("Figure 3. AUROC against α", _ZEROS, figures.auroc, 4, True),
-        ("Divergence against α", _INTERVALS, figures.divergence, 3, False),
+        ("Divergence against α", _SHARE_INTERVALS, figures.divergence, 3, False),
         ("Accuracy under noise", f"{survivors} {_INTERVALS}", figures.noise_curves, 3, False),
         (
             "Learning curves",
@@ -212,8 +207,8 @@ def draw_figures(study: Study) -> Iterator[Sheet]:
         (
             "The triangle: accuracy, robustness and AUROC",
             "A point for each loss, α and batch size, a diverged run counting as 0. "
-            "Ringed: no other setting is higher on all three. Settings whose runs all diverged "
-            "are not drawn.",
+            "Ringed: no other setting on the same data and evaluation, in any plot, is higher on "
+            "all three. Settings whose runs all diverged are not drawn.",
             figures.triangle,
             3,
             True,

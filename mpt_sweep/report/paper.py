@@ -1,6 +1,7 @@
 """Our figures beside the published ones, with what differs in method."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -21,7 +22,9 @@ _AUTHORS_SCRIPTS = (
 )
 
 
-def method_notes(study: Study) -> list[str]:
+def protocol_notes(study: Study) -> list[str]:
+    """For each panel, whether it reproduces the paper, and if not, why."""
+
     def line(panel: Panel) -> str:
         if found := panel.differences:
             return f"{panel.title} is NOT a reproduction: {'; '.join(found)}."
@@ -34,12 +37,14 @@ def method_notes(study: Study) -> list[str]:
 def _comparisons(study: Study) -> Iterator[tuple[object, ...]]:
     published = pd.read_csv(_PUBLISHED)
     for panel in study.panels:
-        by_loss = dict(iter(panel.runs.groupby("loss")))
+        by_loss, values = dict(iter(panel.runs.groupby("loss"))), cache(panel.values)
         for table, dataset, loss, figure, quoted in published.itertuples(index=False):
             if dataset != panel.dataset or loss not in by_loss or (table == 3 and not panel.scores):
                 continue
             stem, _, statistic = figure.rpartition("_")
-            cell = statistics.cell(by_loss[loss], f"{stem}_accuracy" if table == 1 else stem)
+            cell = statistics.cell(
+                by_loss[loss], values(f"{stem}_accuracy" if table == 1 else stem)
+            )
             ours = getattr(cell, statistic)
             yield (
                 table,
@@ -55,9 +60,10 @@ def _comparisons(study: Study) -> Iterator[tuple[object, ...]]:
 
 
 def comparison(study: Study) -> Table:
+    """Each published figure of Tables 1–3 beside ours."""
     header = ["table", "dataset", "loss", "figure", "n", "diverged", "ours", "paper", "difference"]
     data = pd.DataFrame(_comparisons(study), columns=header)
-    notes = method_notes(study)
+    notes = protocol_notes(study)
     return Table(
         name="beside_paper",
         title="Beside the paper",
@@ -74,15 +80,16 @@ def comparison(study: Study) -> Table:
 
 
 def table4(study: Study) -> Table:
+    """Our best run under each score, below the results that the paper quotes."""
     quoted = pd.read_csv(_PUBLISHED_TABLE4).assign(dataset="cifar10", source="quoted")
     measured = []
     for panel in study.panels:
         for score in panel.scores:
-            runs, metric = panel.asked(score), f"auroc_{score}"
-            found = statistics.values(runs, metric, with_diverged=False)
+            figure = f"auroc_{score}"
+            runs, found = panel.asked(figure), panel.values(figure, with_diverged=False)
             if found.empty:
                 continue
-            best, cell = runs.loc[found.idxmax()], statistics.cell(runs, metric)
+            best, cell = runs.loc[found.idxmax()], statistics.cell(runs, panel.values(figure))
             entry, evaluation = study.collection.sources[found.idxmax()]
             model = entry.trial.run.settings.model
             size = [as_text(model.options[k]) for k in ("depth", "width") if k in model.options]
@@ -116,7 +123,7 @@ def table4(study: Study) -> Table:
         ]
         for row, is_top in zip(data.itertuples(), top, strict=True)
     ]
-    notes = method_notes(study)
+    notes = protocol_notes(study)
     return Table(
         name="table4",
         title="Table 4. Our best AUROC beside published results",

@@ -1,27 +1,21 @@
-"""The arithmetic of the report, apart from how it is shown."""
+"""The arithmetic of the report, apart from how it is shown. Every interval is at 95%."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
-
-def values(runs: pd.DataFrame, metric: str, *, with_diverged: bool = True) -> pd.Series:
-    """A diverged run counts as 0, as in the paper. A run without a result is left out."""
-    diverged = runs["status"] == "diverged"
-    if metric == "survived":
-        return (~diverged)[diverged | (runs["status"] == "finished")].astype(float)
-    for prefix, setting in (("auroc_", "ood"), ("noise_", "noise_levels")):
-        if metric.startswith(prefix):
-            diverged &= runs[setting] != ""  # no 0 for what was never to be measured
-    measured = runs[metric].astype(float) if metric in runs else pd.Series(np.nan, runs.index)
-    return (measured.mask(diverged, 0.0) if with_diverged else measured).dropna()
+_TAIL = 0.025
+# Seeds whose values are closer than this differ only by rounding.
+_ALIKE = 1e-9
 
 
 @dataclass(frozen=True)
 class Cell:
+    """A figure over a group of runs. `n` is how many values it rests on."""
+
     n: int
     diverged: int
     mean: float
@@ -29,63 +23,118 @@ class Cell:
     max: float
 
 
-def cell(runs: pd.DataFrame, metric: str, *, with_diverged: bool = True) -> Cell:
-    found = values(runs, metric, with_diverged=with_diverged)
+def cell(runs: pd.DataFrame, found: pd.Series) -> Cell:
+    """Sum up those of the `found` values that belong to these runs."""
+    found = found[found.index.isin(runs.index)]
     diverged = int((runs["status"] == "diverged").sum())
-    return Cell(len(found), diverged, found.mean(), found.std(ddof=1), found.max())
+    with np.errstate(invalid="ignore", over="ignore"):  # a user's measurement may be infinite
+        return Cell(len(found), diverged, found.mean(), found.std(ddof=1), found.max())
 
 
-def half_width(std: pd.Series | float, n: pd.Series | int) -> np.ndarray:
-    """Of a 95% t-interval for a mean of n values; NaN for fewer than two."""
+def _half_width(std: pd.Series | float, n: pd.Series | int) -> np.ndarray:
+    """Of a t-interval for a mean of n values; NaN for fewer than two."""
     count = np.asarray(n, float)
-    return stdtrit(np.where(count > 1, count - 1, np.nan), 0.975) * np.asarray(std) / np.sqrt(count)
+    freedom = np.where(count > 1, count - 1, np.nan)
+    return stdtrit(freedom, 1 - _TAIL) * np.asarray(std) / np.sqrt(count)
 
 
-def over_seeds(runs: pd.DataFrame, found: pd.Series, by: list[str]) -> pd.DataFrame:
-    """`mean` and its interval's `half`. Runs that share a seed are averaged first."""
+def _t_interval(values: np.ndarray) -> tuple[float, float]:
+    half = float(_half_width(values.std(ddof=1), len(values)))
+    return values.mean() - half, values.mean() + half
+
+
+def _exact_interval(hits: float, count: float) -> tuple[float, float]:
+    """Clopper and Pearson's interval for a share. Hits need not be whole."""
+    misses = count - hits
+    low = betaincinv(hits, misses + 1, _TAIL) if hits > _ALIKE else 0
+    high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses > _ALIKE else 1
+    return float(low), float(high)
+
+
+def _exact_paired_interval(differences: np.ndarray) -> tuple[float, float]:
+    """For a difference of paired shares. It excludes 0 just when McNemar's exact test does.
+
+    That difference is the share of pairs that disagree, times their lean to one side.
+    """
+    disagreeing = np.abs(differences).sum()
+    shares = _exact_interval(disagreeing, len(differences))
+    favourable = _exact_interval(differences.clip(min=0).sum(), disagreeing)
+    corners = [share * (2 * part - 1) for share in shares for part in favourable]
+    return min(corners), max(corners)
+
+
+def over_seeds(
+    runs: pd.DataFrame, found: pd.Series, by: list[str], *, is_share: bool = False
+) -> pd.DataFrame:
+    """`mean`, `low` and `high` of a figure between 0 and 1, for each value of `by`.
+
+    Runs that share a seed are averaged first. With `is_share`, each run counts as 0 or 1.
+    """
     keys = [runs.loc[found.index, key] for key in (*by, "seed")]
     seeds = found.groupby(keys).mean().groupby(level=by).agg(["mean", "std", "count"])
-    return seeds.assign(half=half_width(seeds["std"], seeds["count"]))
+    mean, half = seeds["mean"], _half_width(seeds["std"], seeds["count"])
+    low, high = mean - half, mean + half
+    if is_share and len(seeds):
+        counts = found.groupby(keys[:-1]).size()
+        exact = np.array(list(map(_exact_interval, mean * counts, counts)))
+        low, high = np.minimum(low, exact[:, 0]), np.maximum(high, exact[:, 1])
+    return pd.DataFrame({"mean": mean, "low": low.clip(0, 1), "high": high.clip(0, 1)})
 
 
 @dataclass(frozen=True)
 class Effect:
+    """A mean difference between paired runs, and its interval, which is NaN if there is none."""
+
     seeds: int
     pairs: int
     mean: float
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
 
     @property
     def verdict(self) -> str:
-        return "supported" if self.low > 0 else "contradicted" if self.high < 0 else "undecided"
+        """Where the interval lies. Seeds that are all alike give none, and get a sign test."""
+        low, high = self.low, self.high
+        if math.isnan(low) and 0.5**self.seeds < _TAIL and abs(self.mean) > _ALIKE:
+            low = high = self.mean
+        return "supported" if low > 0 else "contradicted" if high < 0 else "undecided"
 
 
 def paired_effect(
-    runs: pd.DataFrame, found: pd.Series, treated: pd.Series, control: pd.Series, match: list[str]
+    runs: pd.DataFrame,
+    found: pd.Series,
+    sides: tuple[pd.Series, pd.Series],
+    match: list[str],
+    *,
+    is_share: bool = False,
 ) -> Effect:
-    """Treated minus control, matched on the seed and `match`; each seed gives one difference."""
+    """The first side minus the second, for a figure between 0 and 1.
+
+    Runs are matched on the seed and `match`, and each seed gives one difference.
+    """
     keys = ["seed", *match]
-    frame = runs.loc[found.index, keys].assign(value=found)
-    baseline = frame[control[found.index]].groupby(keys)["value"].mean().rename("baseline")
-    pairs = frame[treated[found.index]].join(baseline, on=keys, how="inner")
+    diverged = runs.loc[found.index, "status"] == "diverged"
+    frame = runs.loc[found.index, keys].assign(value=found, diverged=diverged)
+    treated, control = (frame[side[found.index]] for side in sides)
+    pairs = treated.join(control.groupby(keys).mean().add_suffix("_control"), on=keys, how="inner")
     if pairs.empty:
-        return Effect(0, 0, math.nan, math.nan, math.nan)
-    differences = (pairs["value"] - pairs["baseline"]).groupby(pairs["seed"].to_numpy()).mean()
-    mean, half = differences.mean(), float(half_width(differences.std(), len(differences)))
-    return Effect(len(differences), len(pairs), mean, mean - half, mean + half)
+        return Effect(0, 0, math.nan)
+    differences = pairs["value"] - pairs["value_control"]
+    by_seed = differences.groupby(pairs["seed"].to_numpy()).mean().to_numpy()
+    counted = (len(by_seed), len(pairs), by_seed.mean())
+    if len(by_seed) < 2 or (np.ptp(by_seed) < _ALIKE and not is_share):
+        return Effect(*counted)
+    ends = [*_t_interval(by_seed)]
+    if is_share or (pairs["diverged"] != pairs["diverged_control"]).any():
+        # Divergence is all or nothing, so a few seeds often agree by chance.
+        ends += _t_interval(np.append(by_seed, 0))
+    if is_share:
+        # Runs that are set against the same control are one trial.
+        trials = differences.groupby([pairs[key].to_numpy() for key in keys]).mean()
+        ends += _exact_paired_interval(trials.to_numpy())
+    return Effect(*counted, max(-1.0, min(ends)), min(1.0, max(ends)))
 
 
-TRIANGLE = ("test_accuracy", "noise_auc", "auroc_max_energy")
-
-
-def triangle(runs: pd.DataFrame) -> pd.DataFrame:
-    """Each setting's three means, and whether it is `unbeaten`: no other is higher on all three."""
-    frame = pd.DataFrame({metric: values(runs, metric) for metric in TRIANGLE}).dropna()
-    frame["diverged"] = runs.loc[frame.index, "status"] == "diverged"
-    groups = frame.groupby([runs.loc[frame.index, key] for key in ("loss", "alpha", "batch_size")])
-    means = groups[list(TRIANGLE)].mean()
-    points = means.to_numpy()
-    unbeaten = np.array([not (points > point).all(axis=1).any() for point in points], bool)
-    counts = {"n": groups.size(), "diverged": groups["diverged"].sum(), "unbeaten": unbeaten}
-    return means.assign(**counts).reset_index()
+def unbeaten(points: np.ndarray) -> np.ndarray:
+    """For each row, whether no other is higher in every column."""
+    return np.array([not (points > point + _ALIKE).all(axis=1).any() for point in points], bool)

@@ -16,6 +16,8 @@ class Best(str):
 
 @dataclass(frozen=True)
 class Table:
+    """Cells as they are shown. `notices` go under them, and `caveats` into the CSV."""
+
     name: str
     title: str
     caption: str
@@ -26,9 +28,11 @@ class Table:
     caveats: list[str]
 
     def text(self) -> str:
+        """Aligned columns for a terminal."""
         return "\n".join([self.title, columns(self.header, self.rows), self.caption, *self.notices])
 
     def csv(self) -> str:
+        """The unrounded data, with any caveats in a `note` column."""
         if not self.caveats:
             return to_csv(self.data)
         # An empty table still needs a row to carry its note.
@@ -36,6 +40,8 @@ class Table:
         return to_csv(rows.assign(note=" ".join(self.caveats)))
 
     def markdown(self) -> str:
+        """A heading, a pipe table and its notes."""
+
         def line(cells: list[str]) -> str:
             shown = (f"**{_markdown(c)}**" if isinstance(c, Best) else _markdown(c) for c in cells)
             return f"| {' | '.join(shown)} |"
@@ -47,6 +53,8 @@ class Table:
         return "\n\n".join([f"### {_markdown(self.title)}", body, *notes]) + "\n"
 
     def latex(self) -> str:
+        """A `table` environment that needs booktabs."""
+
         def line(cells: list[str]) -> str:
             shown = (
                 rf"\textbf{{{_latex(c)}}}" if isinstance(c, Best) else _latex(c) for c in cells
@@ -74,10 +82,13 @@ class Table:
 
 
 def number(value: float, form: str = ".3f") -> str:
+    """The value in this format, or a dash for NaN."""
     return "–" if math.isnan(value) else format(value, form)
 
 
 def to_csv(frame: pd.DataFrame) -> str:
+    """CSV in which no text can be taken for a formula."""
+
     def inert(value: object) -> object:
         # A spreadsheet would take these for formulas.
         if isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""The paper's Tables 1–3, and the settings that are unbeaten on the triangle."""
+"""The paper's Tables 1–3, the chosen measurements, and the settings that none beats."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -8,8 +8,9 @@ import pandas as pd
 
 from mpt_sweep.report import statistics
 from mpt_sweep.report.statistics import Cell
-from mpt_sweep.report.study import Panel, Study
+from mpt_sweep.report.study import TRIANGLE, Panel, Study
 from mpt_sweep.report.table import Best, Table, number
+from mpt_sweep.specs.evaluations import Scale
 from mpt_sweep.specs.runs import as_text
 
 _MOST_COLUMNS = 4
@@ -26,15 +27,16 @@ def _row_name(key: dict[str, Any]) -> str:
     return ", ".join(v if k == "loss" else f"{k}={as_text(v)}" for k, v in key.items())
 
 
-def _ranked(texts: Sequence[str], figures: Sequence[float]) -> list[str]:
-    """The highest in bold, where there is something to compare."""
+def _ranked(texts: Sequence[str], figures: Sequence[float], scale: Scale) -> list[str]:
+    """The best in bold, where there is something to compare."""
     present = [figure for figure in figures if not pd.isna(figure)]
-    top = max(present) if len(present) > 1 else None
+    top = (max if scale.higher_is_better else min)(present) if len(present) > 1 else None
     return [Best(t) if figure == top else t for t, figure in zip(texts, figures, strict=True)]
 
 
-def _spread(cell: Cell) -> str:
-    return f"{number(cell.mean)} ± {number(cell.std)} (n={cell.n}, {cell.diverged} div.)"
+def _spreads(cells: Sequence[Cell], scale: Scale) -> list[str]:
+    texts = [f"{number(c.mean)} ± {number(c.std)} (n={c.n}, {c.diverged} div.)" for c in cells]
+    return _ranked(texts, [cell.mean for cell in cells], scale)
 
 
 def _record(panel: Panel, key: dict[str, Any], figures: dict[str, Any]) -> dict[str, Any]:
@@ -48,6 +50,11 @@ def _record(panel: Panel, key: dict[str, Any], figures: dict[str, Any]) -> dict[
     )
 
 
+def _frame(records: list[dict[str, Any]]) -> pd.DataFrame:
+    data = pd.DataFrame(records, columns=None if records else ["dataset", "loss", "variant"])
+    return data if data["variant"].any() else data.drop(columns="variant")
+
+
 def _table(
     study: Study,
     position: int,
@@ -58,15 +65,12 @@ def _table(
     header: list[str],
     rows: list[list[str]],
 ) -> Table:
-    data = pd.DataFrame(records, columns=None if records else ["dataset", "loss", "variant"])
-    if not data["variant"].any():
-        data = data.drop(columns="variant")
     rule = "count as 0 and are among the n" if with_diverged else "are left out, also of n"
     return Table(
         name=f"table{position}" + ("" if with_diverged else "_without_diverged"),
         title=f"Table {position}. {title}" + ("" if with_diverged else ", without diverged runs"),
         caption=f"{caption} Diverged runs {rule}. Standard deviations are sample ones.",
-        data=data,
+        data=_frame(records),
         header=header,
         rows=rows,
         notices=study.notices(ood=position == 3),
@@ -75,15 +79,16 @@ def _table(
 
 
 def table1(study: Study, with_diverged: bool) -> Table:
+    """Training and test accuracy for each data set and loss."""
     records, rows = [], []
     names = [f"{split}_{what}" for split in ("train", "test") for what in ("max", "mean", "std")]
     for panel in study.panels:
         block, labels = [], []
+        found = [
+            panel.values(f"{s}_accuracy", with_diverged=with_diverged) for s in ("train", "test")
+        ]
         for key, runs in _groups(study, panel.runs):
-            train, test = (
-                statistics.cell(runs, f"{split}_accuracy", with_diverged=with_diverged)
-                for split in ("train", "test")
-            )
+            train, test = (statistics.cell(runs, each) for each in found)
             six = (train.max, train.mean, train.std, test.max, test.mean, test.std)
             counts = {"n": test.n, "diverged": test.diverged}
             block.append(_record(panel, key, counts | dict(zip(names, six, strict=True))))
@@ -92,7 +97,9 @@ def table1(study: Study, with_diverged: bool) -> Table:
         for name in names:
             figures = [record[name] for record in block]
             texts = list(map(number, figures))
-            shown.append(texts if name.endswith("std") else _ranked(texts, figures))
+            split, _, what = name.partition("_")
+            scale = panel.scale(f"{split}_accuracy")
+            shown.append(texts if what == "std" else _ranked(texts, figures, scale))
         rows += [label + list(cells) for label, *cells in zip(labels, *shown, strict=True)]
         records += block
     header = ["dataset", "loss", "n", "diverged", *(name.replace("_", " ") for name in names)]
@@ -101,16 +108,17 @@ def table1(study: Study, with_diverged: bool) -> Table:
 
 
 def table2(study: Study, with_diverged: bool) -> Table:
+    """Noise AUC for each data set and loss."""
     records, by_panel = [], {}
     for panel in study.panels:
         if not any(evaluation.noise_levels for _, evaluation in panel.sources):
             continue
-        cells = {}
+        cells, found = {}, panel.values("noise_auc", with_diverged=with_diverged)
         for key, runs in _groups(study, panel.runs):
-            cell = statistics.cell(runs, "noise_auc", with_diverged=with_diverged)
+            cell = statistics.cell(runs, found)
             cells[_row_name(key)] = cell
             records.append(_record(panel, key, asdict(cell)))
-        texts = _ranked(list(map(_spread, cells.values())), [c.mean for c in cells.values()])
+        texts = _spreads(list(cells.values()), panel.scale("noise_auc"))
         by_panel[panel.title] = dict(zip(cells, texts, strict=True))
     losses = list(dict.fromkeys(name for cells in by_panel.values() for name in cells))
     if len(by_panel) <= _MOST_COLUMNS:
@@ -124,6 +132,7 @@ def table2(study: Study, with_diverged: bool) -> Table:
 
 
 def table3(study: Study, with_diverged: bool) -> Table:
+    """AUROC for each data set, loss and score."""
     asked = dict.fromkeys(score for panel in study.panels for score in panel.scores)
     scores = [s for s in _PAPER_ORDER if s in asked] + [s for s in asked if s not in _PAPER_ORDER]
     records, rows = [], []
@@ -131,15 +140,18 @@ def table3(study: Study, with_diverged: bool) -> Table:
         names = [_row_name(key) for key, _ in _groups(study, panel.runs)]
         means, maxima = [], []
         for score in scores:
-            cells = {}
-            for key, runs in _groups(study, panel.asked(score)):
-                cell = statistics.cell(runs, f"auroc_{score}", with_diverged=with_diverged)
+            cells, figure = {}, f"auroc_{score}"
+            found, scale = panel.values(figure, with_diverged=with_diverged), panel.scale(figure)
+            for key, runs in _groups(study, panel.asked(figure)):
+                cell = statistics.cell(runs, found)
                 cells[_row_name(key)] = cell
                 records.append(_record(panel, key, {"score": score} | asdict(cell)))
             tops = [cell.max for cell in cells.values()]
-            spreads = _ranked(list(map(_spread, cells.values())), [c.mean for c in cells.values()])
+            spreads = _spreads(list(cells.values()), scale)
             means.append(dict(zip(cells, spreads, strict=True)))
-            maxima.append(dict(zip(cells, _ranked(list(map(number, tops)), tops), strict=True)))
+            maxima.append(
+                dict(zip(cells, _ranked(list(map(number, tops)), tops, scale), strict=True))
+            )
         for what, shown in (("mean", means), ("max", maxima)):
             rows += [
                 [panel.title, what, n, *(column.get(n, "") for column in shown)] for n in names
@@ -151,14 +163,69 @@ def table3(study: Study, with_diverged: bool) -> Table:
     return _table(study, 3, with_diverged, "OOD detection", caption, records, header, rows)
 
 
+def _measured(
+    study: Study, panel: Panel, figure: str, part: str, with_diverged: bool
+) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """The CSV's record and the shown row for each loss, of a measurement or one of its parts."""
+    name, scale = f"{figure}@{part}" if part else figure, panel.scale(figure)
+    found = panel.values(figure, part, with_diverged=with_diverged)
+    better = "higher" if scale.higher_is_better else "lower"
+    counts_as = scale.if_diverged if with_diverged else None
+    labels, block = [], []
+    for key, runs in _groups(study, panel.asked(figure)):
+        cell, own = statistics.cell(runs, found), found.reindex(runs.index)
+        measured = runs["evaluated"] & (runs["status"] == "finished")
+        figures = {"measurement": name, "better": better, "if_diverged": counts_as}
+        figures |= {"n": cell.n, "diverged": cell.diverged, "nan": int(own[measured].isna().sum())}
+        best = cell.max if scale.higher_is_better else own.min()
+        figures |= {"mean": cell.mean, "std": cell.std, "best": best}
+        labels.append([panel.title, name, better, _row_name(key)])
+        block.append(_record(panel, key, figures))
+    shown = [[str(record[column]) for record in block] for column in ("n", "diverged", "nan")]
+    shown.insert(2, ["left out" if counts_as is None else as_text(counts_as)] * len(block))
+    for column in ("mean", "std", "best"):
+        values = [record[column] for record in block]
+        texts = [number(value, ".4g") for value in values]
+        shown.append(texts if column == "std" else _ranked(texts, values, scale))
+    for record, label, *cells in zip(block, labels, *shown, strict=True):
+        yield record, label + cells
+
+
+def measurements(study: Study, with_diverged: bool) -> list[Table]:
+    """The table of what `measurement=` added, with each of its parts, if there is any."""
+    found: list[tuple[dict[str, Any], list[str]]] = []
+    for panel in study.panels:
+        filled = panel.runs.columns[panel.runs.notna().any()]
+        for figure in study.collection.chosen:
+            parts = [c.removeprefix(f"{figure}@") for c in filled if c.startswith(f"{figure}@")]
+            for part in ("", *parts):
+                found += _measured(study, panel, figure, part, with_diverged)
+    if not found:
+        return []
+    counts = ["n", "diverged", "counted as", "NaN"]
+    table = Table(
+        name="measurements" + ("" if with_diverged else "_without_diverged"),
+        title="Further measurements" + ("" if with_diverged else ", without diverged runs"),
+        caption="A run that measured NaN is left out, also of n, and so is a diverged one that "
+        "has no value to count as. Standard deviations are sample ones.",
+        data=_frame([record for record, _ in found]),
+        header=["dataset", "measurement", "better", "loss", *counts, "mean", "std", "best"],
+        rows=[row for _, row in found],
+        notices=study.notices(ood=True),
+        caveats=study.caveats(ood=True),
+    )
+    return [table]
+
+
 def unbeaten(study: Study) -> Table:
-    parts = [statistics.triangle(panel.runs).assign(dataset=panel.title) for panel in study.panels]
+    """The settings that no other beats on accuracy, noise AUC and AUROC at once."""
     keys = ["dataset", "loss", "alpha", "batch_size", "n", "diverged"]
-    data = pd.concat(parts).query("unbeaten")[[*keys, *statistics.TRIANGLE]]
+    data = study.triangle.query("unbeaten")[[*keys, *TRIANGLE]]
     return Table(
         name="unbeaten",
         title="Settings that none beats on all three",
-        caption="Means over seeds, a diverged run counting as 0. Close means may differ by chance.",
+        caption="Among all settings on the same data and evaluation. Means over seeds, a diverged "
+        "run counting as 0. Close means may differ by chance.",
         data=data,
         header=[*keys, "test accuracy", "noise AUC", "AUROC max_energy"],
         rows=[

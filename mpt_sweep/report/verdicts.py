@@ -18,11 +18,11 @@ _STABLE = "2. α > 1 improves stability and accuracy"
 _OOD = "3. α > 1 improves AUROC"
 
 
-def _views(runs: pd.DataFrame, metric: str, label: str) -> Iterator[tuple[str, pd.Series]]:
-    yield label, statistics.values(runs, metric)
+def _views(panel: Panel, figure: str, label: str) -> Iterator[tuple[str, pd.Series]]:
+    yield label, panel.values(figure)
     # Counted as 0, divergence alone can make any metric look better.
-    if (runs["status"] == "diverged").any():
-        yield f"{label}, without diverged", statistics.values(runs, metric, with_diverged=False)
+    if (panel.runs["status"] == "diverged").any():
+        yield f"{label}, without diverged", panel.values(figure, with_diverged=False)
 
 
 def _against_baselines(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
@@ -42,27 +42,23 @@ def _against_baselines(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
         sides = ((loss == candidate) & regularised, (loss == baseline) & (runs["alpha"] == 1))
         name = "plain cross entropy" if baseline == "conditional_ce" else baseline
         for metric, measure in list(measures.items())[: 2 if panel.scores else 1]:
-            for label, found in _views(runs, metric, measure):
-                effect = statistics.paired_effect(runs, found, *sides, ["batch_size"])
+            for label, found in _views(panel, metric, measure):
+                effect = statistics.paired_effect(runs, found, sides, ["batch_size"])
                 yield f"{candidate} at α > 1 beats {name}", label, effect
 
 
 def _effects(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
-    runs = panel.runs[panel.runs["loss"].isin(MPT_LOSSES)]
-    loss, alpha, views = runs["loss"], runs["alpha"], partial(_views, runs)
-
-    def above_one(found: pd.Series) -> Effect:
-        return statistics.paired_effect(runs, found, alpha > 1, alpha == 1, ["loss", "batch_size"])
-
+    runs, views = panel.runs, partial(_views, panel)
+    loss, alpha = runs["loss"], runs["alpha"].where(runs["loss"].isin(MPT_LOSSES))
+    above_one = partial(
+        statistics.paired_effect, runs, sides=(alpha > 1, alpha == 1), match=["loss", "batch_size"]
+    )
     for joint in JOINT_LOSSES:
         for label, found in views("test_accuracy", f"test accuracy of {joint}"):
             sides = (loss == joint, loss == "conditional_ce")
-            yield (
-                _JOINT,
-                label,
-                statistics.paired_effect(runs, found, *sides, ["alpha", "batch_size"]),
-            )
-    yield _STABLE, "share not diverged", above_one(statistics.values(runs, "survived"))
+            effect = statistics.paired_effect(runs, found, sides, ["alpha", "batch_size"])
+            yield _JOINT, label, effect
+    yield _STABLE, "share not diverged", above_one(panel.survived, is_share=True)
     for label, found in views("test_accuracy", "test accuracy"):
         yield _STABLE, label, above_one(found)
     for score in panel.scores[:3]:
@@ -74,11 +70,13 @@ def _effects(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
 def _interval(effect: Effect) -> str:
     if effect.seeds < 2:
         return "none: one seed" if effect.seeds else "none: no pairs"
-    same = " (all seeds alike)" if effect.high - effect.low < 1e-12 else ""
-    return f"{effect.low:+.3f} to {effect.high:+.3f}{same}"
+    if pd.isna(effect.low):
+        return "none: all seeds alike"
+    return f"{effect.low:+.3f} to {effect.high:+.3f}"
 
 
 def verdicts(study: Study) -> Table:
+    """Each conclusion's effects in each panel, with their intervals and verdicts."""
     found = [(panel.title, *effect) for panel in study.panels for effect in _effects(panel)]
     records = [
         {"dataset": title, "conclusion": claim, "measure": measure}
@@ -100,8 +98,10 @@ def verdicts(study: Study) -> Table:
         name="verdicts",
         title="The paper's conclusions, tested",
         caption="Each effect is a mean difference between runs matched in all else, with one value "
-        "for each seed and a 95% t-interval over the seeds. Supported: the interval is above 0. "
-        "Contradicted: below 0. A diverged run counts as 0 unless the row leaves its pair out. "
+        "for each seed and a 95% t-interval over the seeds, which is widened where divergence "
+        "enters. Supported: the interval is above 0. Contradicted: below 0. Seeds that are all "
+        "alike give no interval, and decide only if there are six or more. A diverged run counts "
+        "as 0 unless the row leaves its pair out. "
         "There is no correction for the number of tests.",
         data=pd.DataFrame(records).rename(columns={"mean": "effect"}),
         header=["dataset", "conclusion", "measure", "seeds", "effect", "95% interval", "verdict"],

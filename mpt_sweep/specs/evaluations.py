@@ -1,11 +1,13 @@
 """What is measured of a run: each measurement's keys, its figures and how they count."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from statistics import fmean
 from typing import Protocol, TypeVar
+
+from pydantic import ConfigDict, field_validator
 
 from mpt_sweep.specs.base import Spec, digest
 from mpt_sweep.specs.components import LOGIT_SCORES, Component
@@ -29,8 +31,15 @@ class Scale:
 class ChosenMeasurement(Component):
     """What `measurement=` names. Its scale is stored, since a report imports nothing."""
 
+    model_config = ConfigDict(allow_inf_nan=True, ser_json_inf_nan="strings")
+
     higher_is_better: bool = True
     if_diverged: float | None = None
+
+    @field_validator("if_diverged")
+    @classmethod
+    def _nan_is_left_out(cls, value: float | None) -> float | None:
+        return None if value is None or math.isnan(value) else value
 
 
 class Subject(Protocol):
@@ -68,8 +77,12 @@ class Measurement(ABC):
 def _with_mean(name: str, parts: Mapping[str, float | None], mean_name: str = "") -> Values:
     """`name@part` for each, and their mean once all of them are there."""
     found = {f"{name}@{part}": value for part, value in parts.items() if value is not None}
-    complete = parts and len(found) == len(parts)
-    return found | ({mean_name or name: fmean(found.values())} if complete else {})
+    if not parts or len(found) < len(parts):
+        return found
+    # fsum refuses infinities of both signs, and sums beyond the range of a float.
+    total = sum(found.values())
+    total = math.fsum(found.values()) if math.isfinite(total) else total
+    return found | {mean_name or name: total / len(found)}
 
 
 class Accuracy(Measurement):
@@ -171,15 +184,19 @@ class Chosen(Measurement):
         return {labels.get(self.chosen.key, self.chosen.name): scale}
 
 
+# A test of the report compares these with the columns that it really writes.
+_FIXED_COLUMNS = (
+    "run status state evaluated at_chance detectors cause folder hardware trained_in made_by "
+    "train_data test_data ood ood_fit ood_data noise_levels diverged_at_step runs_on_device "
+    "train_accuracy test_accuracy noise_auc noise_accuracy train_seconds evaluation_seconds"
+)
+
+
 def is_reserved_column(name: str) -> bool:
     """Whether a chosen measurement of this name would clash with a column of runs.csv."""
-    outcome = "run status evaluated at_chance detectors cause folder hardware trained_in made_by"
-    data = "train_data test_data ood ood_fit ood_data noise_levels diverged_at_step runs_on_device"
-    figures = (
-        "train_accuracy test_accuracy noise_auc noise_accuracy train_seconds evaluation_seconds"
-    )
-    taken = {*f"{outcome} {data} {figures} survived measurements".split(), *Training.model_fields}
-    return name in taken or "@" in name or name.startswith(tuple(f"{m}_" for m in _OOD_METRICS))
+    is_setting = name.partition(".")[0] in Training.model_fields
+    is_ood = name.startswith(tuple(f"{metric}_" for metric in _OOD_METRICS))
+    return is_setting or is_ood or "@" in name or name in _FIXED_COLUMNS.split()
 
 
 class Evaluation(Spec):
