@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 from cluster import start_cluster
 from harness import Project
+from mpt_sweep.data.cache import Cache
 from preparing import Prepare
+from samples import digits, trial
 
 settings.register_profile(
     "seeded",
@@ -31,6 +33,14 @@ def project(tmp_path):
 @pytest.fixture
 def prepare(tmp_path):
     return Prepare(tmp_path)
+
+
+@pytest.fixture
+def make_trial(tmp_path):
+    """Trials on digits that `run_here` can run in a folder under tmp_path."""
+    splits = {"train": digits(slice(300)), "test": digits(slice(300, 400))}
+    train, test = Cache(tmp_path / "cache").get("digits", "", lambda: splits)
+    return lambda **settings: trial(train, test, **settings)
 
 
 @pytest.fixture(scope="session")

@@ -6,13 +6,25 @@ from harness import digit_images
 from mpt_sweep.data.images import Images, as_rgb
 from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.planning.components import parse_component
+from mpt_sweep.runner.device import WorkerDevice
+from mpt_sweep.runner.messages import Ended, Pack
+from mpt_sweep.runner.worker import run_pack
+from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Evaluation, Trial
+from mpt_sweep.specs.requests import Execution
 from mpt_sweep.specs.runs import ImageSet, Run, Training
 
 SMALL = {"name": "crelu", "depth": 3, "width": 8, "init": "he"}
 
 
-def training(loss="joint_ce", model=SMALL, **changes):
+def component(kind, given):
+    """From a name, a config's node or a component."""
+    if isinstance(given, Component):
+        return given
+    return parse_component(kind, given if isinstance(given, dict) else {"name": given})
+
+
+def training(loss="joint_ce", model=SMALL, prior="uniform", **changes):
     usual = {
         "dataset": "digits",
         "alpha": 4,
@@ -29,8 +41,9 @@ def training(loss="joint_ce", model=SMALL, **changes):
         "precision": "fp32",
     }
     parts = {
-        "loss": parse_component("loss", loss if isinstance(loss, dict) else {"name": loss}),
-        "model": parse_component("model", model),
+        "loss": component("loss", loss),
+        "model": component("model", model),
+        "prior": component("prior", prior),
     }
     return Training(**usual | parts | changes)
 
@@ -72,3 +85,11 @@ def finish(trainer):
     while not trainer.done:
         trainer.advance()
     return trainer
+
+
+def run_here(folder, trials, device="cpu", stopping=lambda: False):
+    """As one pack of a worker, but in this process. Returns how each ended."""
+    folder.mkdir(exist_ok=True)
+    execution, messages = Execution(out_dir=folder, cache_dir=folder.parent / "cache"), []
+    run_pack(Pack(tuple(trials)), WorkerDevice(execution, device, messages.append), stopping)
+    return {message.name: message.how for message in messages if isinstance(message, Ended)}

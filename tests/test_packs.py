@@ -5,15 +5,12 @@ import itertools
 import pytest
 import torch
 
-from mpt_sweep.data.cache import Cache
 from mpt_sweep.launch.allocation import Allocation
 from mpt_sweep.launch.pool import Pool
 from mpt_sweep.launch.progress import Meter
 from mpt_sweep.planning.components import parse_component
-from mpt_sweep.runner.device import WorkerDevice
-from mpt_sweep.runner.messages import Ended, Pack
+from mpt_sweep.runner.messages import Pack
 from mpt_sweep.runner.tensors import read_tensors
-from mpt_sweep.runner.worker import run_pack
 from mpt_sweep.signals import StopFlag
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
@@ -21,7 +18,7 @@ from mpt_sweep.specs.runs import Run, Training
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.training.accelerate import Acceleration, capture_cuda_graph, on_stream
 from mpt_sweep.training.trainer import Trainer
-from samples import digits, finish, on_device, training, trial
+from samples import digits, finish, on_device, run_here, training
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -29,20 +26,6 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=needs_gpu)])
 def device(request):
     return request.param
-
-
-@pytest.fixture
-def make_trial(tmp_path):
-    splits = {"train": digits(slice(300)), "test": digits(slice(300, 400))}
-    train, test = Cache(tmp_path / "cache").get("digits", "", lambda: splits)
-    return lambda **settings: trial(train, test, **settings)
-
-
-def run(folder, device, trials, stopping=lambda: False):
-    folder.mkdir(exist_ok=True)
-    execution, messages = Execution(out_dir=folder, cache_dir=folder.parent / "cache"), []
-    run_pack(Pack(tuple(trials)), WorkerDevice(execution, device, messages.append), stopping)
-    return {message.name: message.how for message in messages if isinstance(message, Ended)}
 
 
 def assert_same(first, second, each, device):
@@ -58,21 +41,21 @@ def test_a_run_does_not_depend_on_its_packmates(tmp_path, device, make_trial):
         make_trial(lr=1e6),
         make_trial(seed=1, loss="joint_intersection", epochs=3),
     ]
-    endings = run(tmp_path / "packed", device, trials)
+    endings = run_here(tmp_path / "packed", trials, device)
     assert [endings[each.name] for each in trials] == ["finished", "diverged", "finished"]
     for each in trials[::2]:
-        run(tmp_path / "alone", device, [each])
+        run_here(tmp_path / "alone", [each], device)
         assert_same(tmp_path / "packed", tmp_path / "alone", each, device)
 
 
 @pytest.mark.parametrize("patience", [5, 14])
 def test_a_pack_can_be_stopped_again_and_again(tmp_path, device, make_trial, patience):
     trials = [make_trial(seed=seed) for seed in range(2)]
-    run(tmp_path / "whole", device, trials)
+    run_here(tmp_path / "whole", trials, device)
     for attempt in range(30):  # noqa: B007
         looks = itertools.count()
-        endings = run(
-            tmp_path / "broken", device, trials, lambda looks=looks: next(looks) > patience
+        endings = run_here(
+            tmp_path / "broken", trials, device, lambda looks=looks: next(looks) > patience
         )
         if set(endings.values()) == {"finished"}:
             break

@@ -18,6 +18,7 @@ from mpt_sweep.launch.allocation import Machine, allocate
 from mpt_sweep.launch.slurm import packing
 from mpt_sweep.launch.slurm.site import load_site
 from mpt_sweep.planning import grid
+from mpt_sweep.planning.compose import compose as compose_sweep
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.requests import Execution
 from samples import image_set, training, trial
@@ -83,6 +84,51 @@ def test_every_training_setting_is_part_of_the_name():
     assert training(alpha=2).name == training(alpha=2.0).name
     assert trial().name != trial(train=image_set(fingerprint="ab")).name
     assert "/" not in training(dataset="../../x").name
+
+
+TYPED = ["2027_01_02", "1.10", "007", "1e3", "inf", "true", "~/a b", "run (1)", "a=b", "é", "it's"]
+
+
+@pytest.mark.parametrize("text", TYPED)
+def test_text_settings_stay_as_typed(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    keys = ("out_dir", "dataset.name", "hydra.launcher.account")
+    typed = [f"{key}={text}" for key in keys] + [f"ood=[a, {text}]"]
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    lines = ["# @package _global_", f"out_dir: {text}", f"ood: [a, {text}]", "hydra:"]
+    lines += [
+        f"  launcher: {{account: {text}}}",
+        f"  sweeper: {{params: {{dataset.name: {text}}}}}",
+    ]
+    (tmp_path / "mine/experiment/own.yaml").write_text("\n".join(lines))
+    for arguments in (typed, ["--config-dir", "mine", "experiment=own"]):
+        composed = compose_sweep([*arguments, "hydra/launcher=slurm", "seed=1_0"])
+        [point] = composed.points
+        assert composed.execution.out_dir == tmp_path / text.removeprefix("~/")
+        assert (point.settings.dataset, composed.launcher["account"]) == (text, text)
+        assert (point.data.ood, point.settings.seed) == (("a", text), 10)
+
+
+def test_text_settings_can_still_be_swept_quoted_interpolated_and_null():
+    lines = ["dataset.name=01,'1,5',s${seed}", "cache_dir=null", "hydra/launcher=slurm"]
+    lines += ["+hydra.launcher.additional_parameters={comment: 1_0, hold: true}"]
+    composed = compose_sweep(lines)
+    assert [point.settings.dataset for point in composed.points] == ["01", "1,5", "s0"]
+    assert composed.execution.cache_dir is None
+    assert composed.launcher["additional_parameters"] == {"comment": "1_0", "hold": True}
+
+
+def test_a_setting_added_later_renames_no_run():
+    class Later(type(training())):
+        dropout: float = 0.0
+
+    assert (
+        Later(**dict(training())).name
+        == training().name
+        == "digits-joint_ce-a4-b64-s0-7cd71481e66a"
+    )
+    assert Later(**dict(training()), dropout=0.1).name != training().name
 
 
 def site(path=None, **typed):

@@ -15,7 +15,7 @@ from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial
-from mpt_sweep.specs.user_code import source_of
+from mpt_sweep.specs.user_code import Source, source_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -73,6 +73,8 @@ def try_out(trials: Sequence[Trial]) -> None:
     from mpt_sweep.training.build import build_method, build_prior
     from mpt_sweep.training.method import Forward, LossOnLogits, MethodWithShortcut
 
+    # Before any of it is imported, and has changed sys.path.
+    sources = [source_of(p.target) for trial in trials for p in trial.components if p.target]
     for trial in trials:
         settings, train = trial.run.settings, trial.run.train
         name, sample = settings.model.name, 2 * torch.rand(2, 3, *train.size) - 1
@@ -97,8 +99,8 @@ def try_out(trials: Sequence[Trial]) -> None:
             for spec in evaluation.chosen:
                 with _blaming(f"measurement {spec.name} cannot be called"):
                     build_measurement(spec)
-        for part in trial.components:
-            _check_imports_were_followed(part)
+    for source in sources:
+        _check_imports_were_followed(source)
 
 
 def _check_logits(who: str, outputs: Any, classes: int) -> None:
@@ -133,8 +135,8 @@ def _try_detectors(
             Detector(spec, model, sample, classes)
 
 
-def _check_imports_were_followed(part: Component) -> None:
-    for module, importer in source_of(part.target).unfound.items() if part.target else ():
+def _check_imports_were_followed(source: Source) -> None:
+    for module, importer in source.unfound.items():
         file = getattr(sys.modules.get(module), "__file__", None)
         if file and not {"site-packages", "dist-packages"} & {*file.split("/")}:
             raise UserError(

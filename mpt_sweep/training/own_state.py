@@ -16,7 +16,6 @@ import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from itertools import chain
 from pathlib import PurePath
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Self
@@ -31,7 +30,7 @@ from mpt_sweep.specs.user_code import source_of
 
 _LISTING = "own.listing"
 _CONTAINERS: dict[str, type] = {t.__name__: t for t in (list, tuple, set, deque, dict)}
-_WITHOUT_STATE = (ModuleType, type, io.IOBase, logging.Logger, PurePath, torch.device, torch.dtype)
+_WITHOUT_STATE = (ModuleType, io.IOBase, logging.Logger, PurePath, torch.device, torch.dtype)
 _MODULE_PLUMBING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", "training"}
 
 # A kind, the names of its children, and its value or a hash of its content.
@@ -94,20 +93,25 @@ class _Listing:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             kind = "array" if isinstance(value, np.ndarray) else "number"
             return kind, {}, self._keep(path, torch.from_numpy(np.array(value)))
+        if isinstance(value, dict):
+            children = {}
+            for at, (key, item) in enumerate(value.items()):
+                named = isinstance(key, str) and key.isidentifier()
+                children |= {f"{at} key": key, key if named else str(at): item}
+            return "dict", children, ""
         for kind, container in _CONTAINERS.items():
             if isinstance(value, container):
-                items: Iterable[Any] = chain(*value.items()) if kind == "dict" else value  # type: ignore
-                items = sorted(items, key=repr) if kind == "set" else items
+                items: Any = sorted(value, key=repr) if isinstance(value, set) else value
                 return kind, {str(at): item for at, item in enumerate(items)}, ""
+        is_code = isinstance(value, type) or inspect.isroutine(value)
+        what = getattr(value if is_code else type(value), "__qualname__", "")
         if accessors := _accessors(value):
-            return "stateful", {"state": accessors[0]()}, ""
+            return "stateful", {"state": accessors[0]()}, what
         if (names := self._attributes(value)) is not None:
-            return (
-                "object",
-                {name: getattr(value, name) for name in names if hasattr(value, name)},
-                "",
-            )
-        if isinstance(value, _WITHOUT_STATE) or inspect.isroutine(value):
+            return "object", {n: getattr(value, n) for n in names if hasattr(value, n)}, what
+        if is_code:
+            return "foreign", {}, what
+        if isinstance(value, _WITHOUT_STATE):
             return "constant", {}, ""
         try:
             return "foreign", {}, hashlib.sha256(pickle.dumps(value)).hexdigest()
@@ -170,12 +174,16 @@ class OwnState:
         return _Listing(self._roots, self._modules, set(map(id, tensors)))
 
     def _changes(self, now: _Listing) -> dict[str, _Node]:
-        """Each node that differs from the start, and whether it is still the same object."""
+        """Each node that differs from the start, after whether the object there can take it."""
         changes = {}
         for path, node in now.nodes.items():
-            kept = path in self._start.objects and now.objects[path] is self._start.objects[path]
-            differs = node[:3] != self._start.nodes.get(path, [])[:3] or node[0] == "iterator"
-            if differs and node[0] != "constant":
+            before = self._start.nodes.get(path, [None] * 3)
+            if node[0] in ("object", "stateful"):
+                # One that has been replaced by another of its type can take that one's state.
+                kept = (node[0], node[2]) == (before[0], before[2])
+            else:
+                kept = before[0] == node[0] and now.objects[path] is self._start.objects[path]
+            if (node[:3] != before[:3] and node[0] != "constant") or node[0] == "iterator":
                 changes[path] = [kept, *node]
         return changes
 
@@ -201,7 +209,8 @@ class OwnState:
                 or (not kept and kind in ("object", "stateful"))
                 or (not kept and not plain and not isinstance(value, dict | torch.Size))
             ):
-                raise Unsavable(f"{path} ({type(value).__name__})")
+                shown = path.replace("._modules", "").replace(".called", "")
+                raise Unsavable(f"{shown} ({type(value).__name__})")
         listing = torch.frombuffer(bytearray(json.dumps(changes).encode()), dtype=torch.uint8)
         tensors = {f"own/{path}": each for path, each in now.tensors.items() if path in changes}
         devices = {f"own.on_host/{path}": torch.zeros(0) for path in changes if _on_host(now, path)}
