@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from mpt_sweep.launch.states import observed_survey
+from mpt_sweep.launch.states import observe, observed_survey
 from mpt_sweep.report.collect import collect
+from mpt_sweep.store.states import Backlog
+from mpt_sweep.store.survey import Survey
 
 
 def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
@@ -38,5 +40,6 @@ def sweep(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> 
         sys.path.remove(here)
     if swept.stopped_by:
         raise KeyboardInterrupt
-    runs = load_runs(swept.execution.out_dir)
-    return runs[runs["run"].isin([trial.name for trial in swept.trials])].reset_index(drop=True)
+    out_dir = swept.execution.out_dir
+    observe(out_dir, entries := Backlog(out_dir, swept.trials).entries)
+    return collect([out_dir], lambda _: Survey(entries)).runs

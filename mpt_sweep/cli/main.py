@@ -36,6 +36,14 @@ def main() -> int:
     except OSError as error:
         note(f"error: {error}")
         return 1
+    except (MemoryError, ImportError) as error:
+        from mpt_sweep.host import memory_cap_hint
+
+        # Under a cap, a library that cannot be mapped shows as an ImportError.
+        if not (hint := memory_cap_hint()) and isinstance(error, ImportError):
+            raise
+        note(f"error: out of memory{hint}")
+        return 1
     except KeyboardInterrupt:
         note("Stopped.")
         return 128 + signal.SIGINT

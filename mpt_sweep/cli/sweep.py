@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mpt_sweep import processes
 from mpt_sweep.cli import summary
 from mpt_sweep.errors import UserError
 from mpt_sweep.installation import code_version
@@ -67,6 +68,8 @@ def run_sweep(arguments: Sequence[str], *, prepare_only: bool = False) -> Swept:
 
         if not (execution.dry_run or prepare_only):
             check_ready(execution)
+    elif not (execution.dry_run or prepare_only or execution.out_dir.exists()):
+        processes.warm_up()  # there is surely work, so torch may load while the data is decoded
     trials, notes = make_trials(composed.points, execution)
     print(summary.describe_data(trials, notes), flush=True)
     backlog = Backlog(execution.out_dir, trials)

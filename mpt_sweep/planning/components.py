@@ -68,7 +68,7 @@ class CodeVersions:
         """By target, how many runs have something to keep under each hash; newest first."""
         stored: dict[str, dict[str | None, int]] = {}
         try:
-            runs = survey(self._execution.out_dir).entries
+            runs = survey(self._execution.out_dir, with_abandoned=True).entries
         except UserError:  # there are none yet
             return stored
         for run in runs:

@@ -18,13 +18,14 @@ class Survey:
     unreadable: list[str] = field(default_factory=list)
 
 
-def survey(out_dir: Path) -> Survey:
+def survey(out_dir: Path, *, with_abandoned: bool = False) -> Survey:
     """The runs as their files show them. A file that cannot be read hides no other."""
     if not patiently(out_dir.is_dir):
         raise UserError(f"{out_dir} is not a folder")
     found = Survey()
     trials = _latest_trials(out_dir, found.unreadable)
-    found.entries = _without_abandoned([stored_run(out_dir, trial) for trial in trials.values()])
+    planned = [stored_run(out_dir, trial) for trial in trials.values()]
+    found.entries = planned if with_abandoned else _without_abandoned(planned)
     # Run folders that were copied here, or whose plan was deleted.
     with noting_unreadable(found.unreadable):
         for name in (name for name in names_in(out_dir / "runs") if name not in trials):
