@@ -2,14 +2,15 @@
 
 import math
 
+from mpt_sweep import host
 from mpt_sweep.models.entry import Network
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.runs import Run, Training
 from mpt_sweep.training.entry import MethodEntry
 
-# One core with bfloat16 on the paper's network; docs/speed.md has the measurement.
-CPU_CORE_FLOPS = 4e11
+# FLOP/s of one core on the paper's network; docs/speed.md has the measurements.
+_BFLOAT16_RATE, _AVX512_RATE, _AVX2_RATE = 4e11, 1.2e11, 7e10
 # Interpreter time, which is all that a tiny run costs.
 SECONDS_PER_STEP = 1e-3
 
@@ -42,7 +43,8 @@ def training_flops(run: Run) -> float:
     return 3 * forward_flops(run) * images
 
 
-def _evaluation_flops(trial: Trial) -> float:
+def evaluation_flops(trial: Trial) -> float:
+    """A pass over the training set, the test set at each level of noise, and each OOD set."""
     images = trial.run.train.count + sum(
         each.test.count * (1 + len(each.noise_levels)) + sum(ood.count for ood in each.ood)
         for each in trial.evaluations
@@ -50,14 +52,22 @@ def _evaluation_flops(trial: Trial) -> float:
     return forward_flops(trial.run) * images
 
 
-def _training_seconds(run: Run) -> float:
-    return training_flops(run) / CPU_CORE_FLOPS + steps(run) * SECONDS_PER_STEP
+def _training_seconds(run: Run, rate: float = _BFLOAT16_RATE) -> float:
+    return training_flops(run) / rate + steps(run) * SECONDS_PER_STEP
 
 
 def core_seconds(trial: Trial) -> float:
-    """A rough time on one core, also the weight by which trials are balanced."""
+    """The weight by which trials are balanced: a rough time on a fast core, on every machine."""
     # Evaluation is in float32, at about half the rate.
-    return _training_seconds(trial.run) + 2 * _evaluation_flops(trial) / CPU_CORE_FLOPS
+    return _training_seconds(trial.run) + 2 * evaluation_flops(trial) / _BFLOAT16_RATE
+
+
+def core_seconds_here(trial: Trial) -> float:
+    """A rough time on one core of this processor, if every prior image needs a backward pass."""
+    if host.has_bfloat16() and trial.run.settings.precision != "fp32":
+        return core_seconds(trial)
+    rate = _AVX512_RATE if host.has_avx512() else _AVX2_RATE
+    return _training_seconds(trial.run, rate) + evaluation_flops(trial) / rate
 
 
 def training_share(trial: Trial) -> float:

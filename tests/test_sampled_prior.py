@@ -26,7 +26,7 @@ def test_the_loss_is_exact_and_the_gradient_unbiased(loss, normalised):
     layers = [torch.nn.Flatten(), torch.nn.Linear(12, 6), middle, torch.nn.Tanh()]
     model = torch.nn.Sequential(*layers, torch.nn.Linear(6, 3))
     batch = Batch(torch.randn(8, 3, 2, 2), torch.arange(8) % 3, torch.randn(48, 3, 2, 2))
-    network, method = Forward(model, False, torch.contiguous_format, normalised), JointLoss(loss, 4)
+    network, method = Forward(model, False, normalised), JointLoss(loss, 4)
     exact = method(network, batch)[0]
     expected, draws = flat_gradient(exact, model), 400
     gradients = []
@@ -66,7 +66,7 @@ def normalised(num_classes):
 def test_along_real_training_the_error_is_small_and_a_resume_exact():
     settings, data = training(epochs=8), on_device(digits(slice(1280)))
     trainer = Trainer(settings, data, SHORTCUTS)
-    network = Forward(trainer.model, False, torch.contiguous_format, False)
+    network = Forward(trainer.model, False, False)
     judge, errors = JointLoss(losses.joint_ce, 4), []
     while not trainer.done:
         state = {name: each.clone() for name, each in trainer.state_dict().items()}

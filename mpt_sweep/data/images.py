@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 from PIL import Image, ImageOps
 
+from mpt_sweep import host
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.runs import OodFit
 
@@ -58,7 +59,7 @@ class Shape:
 def check_size(source: object, shape: tuple[int, ...], item_bytes: int = 1) -> None:
     """Refuse before allocating. Preparing a set can hold it twice."""
     needed = math.prod(shape) * item_bytes
-    limit = min(MAX_BYTES, psutil.virtual_memory().available // 2)
+    limit = min(MAX_BYTES, min(psutil.virtual_memory().available, host.memory()) // 2)
     if needed > limit:
         raise UserError(
             f"{source} would take {needed / 2**30:,.1f} GiB decoded, over the limit of "

@@ -22,11 +22,16 @@ class Classifier(nn.Module):
 
 
 def _crelu(x: Tensor) -> Tensor:
-    return torch.cat([x, -x], dim=1).relu_()
+    both = torch.cat([x, -x], dim=1)
+    # In place, it would compile to an extra copy.
+    return both.relu() if torch.compiler.is_compiling() else both.relu_()
 
 
 class _LeanCReLU(torch.autograd.Function):
-    """The same gradient as autograd's, with one pass over memory fewer."""
+    """The same gradient as autograd's, from the output, which the next layer keeps anyway.
+
+    Eagerly that saves a pass over memory. Compiled, it saves masks that a CPU is slow to read.
+    """
 
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
@@ -45,9 +50,7 @@ class CReLU(nn.Module):
     """The positive parts of the channels, then their negative parts (Shang et al., 2016)."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return torch.cat([x, -x], dim=1).relu()  # in place, it would compile to an extra copy
-        return _LeanCReLU.apply(x) if self.training else _crelu(x)
+        return _LeanCReLU.apply(x) if x.requires_grad else _crelu(x)
 
 
 class SpatialMaximum(nn.Module):

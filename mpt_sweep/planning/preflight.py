@@ -85,7 +85,7 @@ def try_out(trials: Sequence[Trial]) -> None:
         with _blaming(f"prior {settings.prior.name} cannot be called"):
             build_prior(settings.prior, settings.seed, model, torch.Generator())
         with _blaming(f"model {name} fails in training on {train.height}×{train.width} images"):
-            forward = Forward(model, False, torch.contiguous_format, may_have_batch_norm=True)
+            forward = Forward(model, bfloat16=False, may_have_batch_norm=True)
             outputs = forward.with_prior(sample, -sample if method.uses_prior else None)[0]
             if isinstance(method, LossOnLogits | MethodWithShortcut):
                 _check_logits(f"in training, model {name}", outputs, train.classes)

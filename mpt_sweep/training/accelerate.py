@@ -30,12 +30,14 @@ class Acceleration:
 
 
 @cache
-def compiled_model_call() -> Callable[..., Any]:
+def compiled_model_call(layout: torch.memory_format) -> Callable[..., Any]:
     """The weights are inputs and the loss is outside, so only a new shape compiles again."""
     from torch._dynamo import config
 
     config.recompile_limit = 256
-    return torch.compile(run_model, dynamic=False, fullgraph=True)
+    # Left to itself, the compiler makes every convolution on a CPU channels-last.
+    options: Any = {"layout_optimization": layout == torch.channels_last}
+    return torch.compile(run_model, dynamic=False, fullgraph=True, options=options)
 
 
 def capture_cuda_graph(step: Step) -> Step:

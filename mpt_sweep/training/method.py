@@ -35,8 +35,9 @@ class Forward:
 
     model: nn.Module
     bfloat16: bool
-    layout: torch.memory_format
     may_have_batch_norm: bool
+    layout: torch.memory_format = torch.contiguous_format
+    layout_without_gradients: torch.memory_format = torch.contiguous_format
     run: Callable[[nn.Module, Tensor, int | None], Any] = run_model
 
     def __call__(self, images: Tensor) -> Any:
@@ -56,7 +57,8 @@ class Forward:
 
     def _outputs(self, inputs: Tensor, real: int) -> Any:
         special = self.may_have_batch_norm and (real < len(inputs) or real == 1)
-        inputs = inputs.contiguous(memory_format=self.layout)
+        layout = self.layout if torch.is_grad_enabled() else self.layout_without_gradients
+        inputs = inputs.contiguous(memory_format=layout)
         # Cached casts would go stale inside a CUDA graph.
         with torch.autocast(
             inputs.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False

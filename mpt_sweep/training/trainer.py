@@ -45,9 +45,10 @@ class Trainer:
 
         normalises = any(isinstance(module, _BatchNorm) for module in self.model.modules())
         normalises |= settings.model.target is not None
-        self._eager = self._fast = Forward(self.model, acceleration.bfloat16, layout, normalises)
+        layouts = layout, hardware.inference_layout(settings.model)
+        self._eager = self._fast = Forward(self.model, acceleration.bfloat16, normalises, *layouts)
         if acceleration.compile:
-            self._fast = replace(self._eager, run=compiled_model_call())
+            self._fast = replace(self._eager, run=compiled_model_call(layout))
         self._replayed = {shortcut: Replayed(acceleration.capture) for shortcut in (False, True)}
         self._with_shortcut = (
             self.method

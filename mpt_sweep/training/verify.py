@@ -13,7 +13,8 @@ from mpt_sweep.training.accelerate import WARM_UP_STEPS, Acceleration
 from mpt_sweep.training.sampled_prior import JointLoss
 from mpt_sweep.training.trainer import Trainer
 
-_LEAST_TOLERANCE = 0.02
+# Another order of summation can flip a ReLU or a maximum, even in float32.
+_LEAST_TOLERANCE = 0.05
 # AdamW's first update is the gradient's sign, so only a gross error in an update counts.
 _LEAST_UPDATE_TOLERANCE = 0.5
 # In units of how far a plain step moves when its weights are disturbed by one rounding.
