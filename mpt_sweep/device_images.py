@@ -16,12 +16,15 @@ _NOISY = 1.75
 
 @dataclass(frozen=True)
 class DeviceImages:
+    """A whole set's pixels and labels, as tensors on one device."""
+
     pixels: Tensor  # uint8, N × H × W × 3
     labels: Tensor
     class_names: tuple[str, ...]
 
     @classmethod
     def of(cls, images: Images, device: torch.device) -> Self:
+        """Copy a set to the device; on the CPU it shares the arrays' memory."""
         pixels, labels = (torch.from_numpy(a).to(device) for a in (images.pixels, images.labels))
         return cls(pixels, labels, images.class_names)
 
@@ -69,6 +72,11 @@ def _wrong_scale(images: Tensor) -> str:
     return span if repeated or (excess > 1).any() or ((lows >= 0) & (highs > 3)).any() else ""
 
 
+def fixed_batch(height: int, width: int) -> int:
+    """The same on every device: few enough images that their activations stay in a CPU's cache."""
+    return max(1, 2**16 // (height * width))
+
+
 def inference_batch(device: torch.device, height: int, width: int) -> int:
-    """On a CPU, few enough images that their activations stay in the cache."""
-    return max(1, (2**20 if device.type == "cuda" else 2**16) // (height * width))
+    """The most images that are worth running at once, if there is memory for them."""
+    return fixed_batch(height, width) * (1 if device.type == "cpu" else 16)

@@ -15,8 +15,11 @@ from mpt_sweep import hardware
 from mpt_sweep.data import decoding, depth
 from mpt_sweep.data.arrays import reduce_depth, to_rgb
 from mpt_sweep.data.images import Shape
-from mpt_sweep.device_images import check_input, inference_batch, to_input
+from mpt_sweep.device_images import check_input, to_input
 from mpt_sweep.errors import UserError
+from mpt_sweep.evaluation import scores
+from mpt_sweep.evaluation.batching import Batcher
+from mpt_sweep.evaluation.features import outputs_of
 from mpt_sweep.evaluation.scores import SCORES
 from mpt_sweep.models.build import build_model
 from mpt_sweep.runner.tensors import read_weights
@@ -46,6 +49,7 @@ class TrainedModel(nn.Module):
         self.network, self.record = network, record
         self._layout = hardware.inference_layout(record.run.settings.model)
         hardware.place(network, record.run.settings.model, None, self._layout)
+        self._batcher = Batcher(may_be_coupled=record.run.settings.model.target is not None)
         self.class_names = list(record.class_names)
         self.shape = Shape(record.run.train.height, record.run.train.width)
         # The bits in use in 16-bit images, as in training. Set it if training had none.
@@ -110,7 +114,10 @@ class TrainedModel(nn.Module):
     def predict(
         self, images: Tensor | Picture | Sequence[Picture], score: str = "max_energy"
     ) -> list[Prediction]:
-        """From images or a preprocessed batch. The threshold accepts 95% of the test set."""
+        """From images or a preprocessed batch. The threshold accepts 95% of the test set.
+
+        An image on which the network overflows is out of distribution, and its label is empty.
+        """
         if score not in SCORES:
             raise UserError(f"there is no score named {score}; choose from {', '.join(SCORES)}")
         if isinstance(images, Tensor):
@@ -118,10 +125,19 @@ class TrainedModel(nn.Module):
             batch = images.to(next(self.parameters()))
         else:
             batch = self.preprocess(images)
-        parts = batch.split(inference_batch(batch.device, *batch.shape[2:]))
-        logits, threshold = torch.cat([self(part) for part in parts]), self.thresholds[score]
-        found = zip(logits.argmax(dim=1).tolist(), SCORES[score](logits).tolist(), strict=True)
-        return [Prediction(self.class_names[at], v, threshold, v >= threshold) for at, v in found]
+        pieces = list(self._batcher.map(self._run, batch))
+        logits, sound = (torch.cat([each[name] for each in pieces]) for name in ("logits", "sound"))
+        names, threshold = dict(enumerate(self.class_names)), self.thresholds[score]
+        labels = [names.get(at, "") for at in scores.classes(logits, sound).tolist()]
+        values = scores.rankable(SCORES[score](logits), sound).tolist()
+        return [
+            Prediction(label, value, threshold, value >= threshold and value > scores.LOWEST)
+            for label, value in zip(labels, values, strict=True)
+        ]
+
+    def _run(self, images: Tensor) -> dict[str, Tensor]:
+        outputs = outputs_of(self.network, images.contiguous(memory_format=self._layout))
+        return {"logits": outputs.logits, "sound": outputs.sound}
 
 
 def load_model(

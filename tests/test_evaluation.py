@@ -8,11 +8,14 @@ from pytorch_ood.metrics import OODMetrics
 from sklearn import metrics as sklearn
 from torch import nn
 
+from harness import ROOT
 from mpt_sweep.data import named
 from mpt_sweep.data.images import Shape
 from mpt_sweep.errors import UserError
-from mpt_sweep.evaluation import metrics, scores
+from mpt_sweep.evaluation import batching, metrics, scores
+from mpt_sweep.evaluation import detector as ours
 from mpt_sweep.evaluation.evaluator import Evaluator, Inputs
+from mpt_sweep.inference import load_model
 from mpt_sweep.planning.components import parse_component
 from mpt_sweep.training.accelerate import Acceleration
 from mpt_sweep.training.trainer import Trainer
@@ -163,3 +166,85 @@ def test_only_what_is_new_is_computed(model, sets):
         model, sets, measured=measured, load=lambda images: loaded.append(images) or sets[images]
     )
     assert loaded == [TEST]
+
+
+class Limited(nn.Module):
+    """Fails as the CPU's allocator does on more than `most` images, and notes each batch's size."""
+
+    def __init__(self, model, most=10**9, between=None):
+        super().__init__()
+        self.backbone, self.head, self.most, self.sizes = model.backbone, model.head, most, []
+        self.between = between or (lambda features: features)
+
+    def forward(self, images):
+        self.sizes.append(len(images))
+        if len(images) > self.most:
+            torch.empty(2**60, dtype=torch.uint8)
+        return self.head(self.between(self.backbone(images)))
+
+
+DETECTORS = [{"name": name} for name in ("odin", "mahalanobis", "knn", "vim", "react")]
+
+
+def everything(model, sets, *detectors):
+    measured = {}
+    evaluate(model, sets, *detectors, measured=measured)
+    return {(key, name): value for key, each in measured.items() for name, value in each.items()}
+
+
+def test_results_do_not_depend_on_memory(model, sets, monkeypatch):
+    monkeypatch.setattr(ours, "MOST_MAP_VALUES", 10_000)  # so that ReAct sees a sample
+    expected = pytest.approx(everything(model, sets, *DETECTORS), rel=1e-4)
+    small = Limited(model, 70)
+    assert everything(small, sets, *DETECTORS) == expected
+    assert sum(size > 70 for size in small.sizes) < 20  # what fits is remembered
+
+    monkeypatch.setattr(batching, "memory_budget", lambda device: 2**20)
+    sized = Limited(model)
+    assert everything(sized, sets, *DETECTORS) == expected
+    assert 16 <= max(sized.sizes) <= 128
+    with pytest.raises(RuntimeError, match="allocate"):
+        everything(Limited(model, 0), sets)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [lambda maps: maps + 1e-3 * torch.randn_like(maps), lambda maps: maps - maps.mean(dim=0)],
+    ids=["random", "batch statistics"],
+)
+def test_a_model_whose_results_depend_on_the_batch_gets_the_same_batches_everywhere(
+    model, sets, monkeypatch, between
+):
+    sets = {name: on_device(digits(slice(at, at + 90))) for at, name in enumerate(sets)}
+    own = {"_target_": "pytorch_ood.detector.Entropy"}
+    monkeypatch.setattr(batching, "fixed_batch", lambda *size: 32)
+    found = []
+    for budget in (2**16, 2**30):
+        monkeypatch.setattr(batching, "memory_budget", lambda device, budget=budget: budget)
+        coupled = Limited(model, between=between)
+        found.append(everything(coupled, sets, own))
+        assert max(coupled.sizes) == 32
+    assert found[0] == found[1]
+
+
+def test_detectors_share_the_forward_passes(model, sets):
+    counted = Limited(model)
+    evaluate(counted, sets, *DETECTORS)
+    # Each set once, the test set again with noise, and ODIN's stepped images.
+    assert sum(size for size in counted.sizes if size > 2) == 1000 + 400 + 2 * (400 + 520)
+
+
+def test_predict_flags_an_overflow_and_recovers_from_running_out_of_memory():
+    trained = load_model(next(ROOT.glob("tests/stored_sweep/runs/*/weights.safetensors")).parent)
+    images = trained.preprocess(digits(slice(9)).pixels)
+    expected = trained.predict(images)
+    trained.network = Limited(trained.network, 2)
+    found = trained.predict(images)
+    assert [each.score for each in found] == pytest.approx([each.score for each in expected], 1e-5)
+    trained.network.head.register_forward_hook(
+        lambda *call: call[2].index_fill(1, torch.tensor(3), np.inf)
+    )
+    trained.thresholds["energy"] = scores.LOWEST
+    for score in scores.SCORES:
+        found = {(p.label, p.score, p.in_distribution) for p in trained.predict(images, score)}
+        assert found == {("", scores.LOWEST, False)}

@@ -14,15 +14,18 @@ from PIL import Image
 import mpt_sweep
 from harness import ROOT, Project
 from mpt_sweep.errors import UserError
+from mpt_sweep.planning.components import parse_component
 from mpt_sweep.report import paper, protocol, tables
 from mpt_sweep.report.build import build_report
 from mpt_sweep.report.collect import collect
 from mpt_sweep.report.study import Selection, make_study
 from mpt_sweep.report.verdicts import verdicts
+from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import ChosenMeasurement, Evaluation, Trial, is_reserved_column
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
 from mpt_sweep.store.records import Environment, Record
+from mpt_sweep.store.states import stored_run
 from samples import image_set, trial
 
 # Written by format 1. It stays as it is, to show that later releases still read it.
@@ -449,3 +452,22 @@ def test_three_identical_seeds_support_nothing(tmp_path, control):
     assert set(table.data["verdict"]) == {"undecided"}
     assert not (table.data["low"] == table.data["high"]).any()
     assert "none: all seeds alike" in table.text()
+
+
+def test_doubtful_detector_values_are_shown_until_they_are_measured_again(tmp_path):
+    released = [Component(name="mahalanobis"), Component(name="knn", options={"k": 50})]
+    assert [each.key for each in released] == ["mahalanobis", "knn-e557978a"]
+    store(tmp_path, [({"detectors": released}, 0.6)])
+    table = tables.table3(study(tmp_path), True)
+    assert table.data.set_index("score").loc["mahalanobis", "mean"] == 0.6
+    assert "Values of mahalanobis come from an earlier version" in table.text()
+
+    sets = study(tmp_path).panels[0].sources[0][1].ood
+    now = {each.name: parse_component("detector", {"name": each.name}) for each in released}
+    done = {n: stored_run(tmp_path, trial(ood=sets, detectors=[d])).done for n, d in now.items()}
+    assert done == {"mahalanobis": False, "knn": True}
+    store(tmp_path, [({"detectors": now.values()}, 0.9)])
+    assert mpt_sweep.load_runs(tmp_path).filter(regex="auroc_mah[^@]*$").to_dict("list") == {
+        "auroc_mahalanobis": [0.9]
+    }
+    assert "earlier version" not in tables.table3(study(tmp_path), True).text()

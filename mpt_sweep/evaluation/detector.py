@@ -1,109 +1,229 @@
-"""pytorch-ood's detectors, fed from passes that they share. Their sign is turned to ours."""
+"""OOD scores that need more than logits. Higher means in-distribution.
 
-from collections.abc import Iterable
-from typing import Any
+The network runs in float32. What is fitted to its features is worked out in float64, since a
+covariance squares their rounding errors.
+"""
 
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
 import torch
-from pytorch_ood import api, detector
 from torch import Tensor, nn
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.evaluation import scores
 from mpt_sweep.evaluation.features import Outputs, SplitAtHead
-from mpt_sweep.specs import targets
-from mpt_sweep.specs.components import Component
 
 # Whole feature maps are large, so a detector that fits on them sees a sample of this many values.
-_MAX_FITTED_VALUES = 2**26
+MOST_MAP_VALUES = 2**26
+# Training images whose features are worked on at once, and test images that are set against them.
+_ROWS, _QUERIES = 2**14, 2**10
 
-_NEED_FEATURES = {"encoder", "backbone", "head", "w", "b"}
+# The training set as (images, labels), in batches of the given size.
+Batches = Callable[[int], Iterable[tuple[Tensor, Tensor]]]
 
 
 class Detector:
-    """Builds a detector by giving it whichever of the model's parts its constructor names."""
+    """A score of a forward pass's outputs, which may first be fitted to the training set's."""
 
-    def __init__(self, spec: Component, model: nn.Module, sample: Tensor, classes: int) -> None:
-        kind = targets.resolve(spec.target) if spec.target else DetectorEntry.of(spec).constructor()
-        offered = dict.fromkeys({*_NEED_FEATURES, "model", "num_classes"} - spec.options.keys())
-        wanted = set(targets.wanted(kind, **offered))
-        self.parts = SplitAtHead(model, sample) if wanted & _NEED_FEATURES else None
-        self._name, self._append_logits = spec.name, False
-        given = {"model": model, "num_classes": classes}
-        options = dict(spec.options)
-        if self.parts:
-            given |= self._inner_parts(self.parts, wanted, kind is detector.ViM, sample)
-        if kind is detector.ViM:
-            options["d"] = self._principal_dimensions(options.get("d"), given["w"])
-        self._inner = kind(**{name: given[name] for name in wanted & given.keys()} | options)
-        if not isinstance(self._inner, api.Detector):
-            raise UserError(f"{spec.target} is not a pytorch_ood.api.Detector")
-        for part in (self._inner, *vars(self._inner).values()):
-            if isinstance(part, api.Detector):  # .to() misses a detector inside another
-                part.to(sample.device)
-        self._gathered: list[tuple[Tensor, Tensor]] = []
-        self._gathered_values = 0
+    # Set by a detector that needs features.
+    parts: SplitAtHead | None = None
+    needs_fit = False
+    # Whether the logits that it is given must have a gradient with respect to the images.
+    needs_gradient = False
+    # How many training images are enough.
+    most_images: float = math.inf
 
-    def _inner_parts(
-        self, parts: SplitAtHead, wanted: set[str], is_vim: bool, sample: Tensor
-    ) -> dict[str, Any]:
-        given: dict[str, Any] = {"encoder": parts.features, "backbone": parts.maps}
-        if "backbone" in wanted:
-            return given | {"head": parts.head_on_maps}
-        if isinstance(head := parts.head, nn.Linear):
-            bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
-            return given | {"head": head, "w": head.weight, "b": bias}
-        if is_vim:
-            # ViM recomputes the logits as wz + b. With the logits appended to z, w = [0 I] does.
-            self._append_logits = True
-            outputs = parts(sample)
-            features, classes = outputs.features.shape[1], outputs.logits.shape[1]
-            select = torch.eye(features + classes, device=sample.device)[features:]
-            return given | {"w": select, "b": select.new_zeros(classes)}
-        if wanted & {"head", "w", "b"}:
-            raise UserError(f"detector {self._name} needs a model that ends in an nn.Linear")
-        return given
+    def view(self, outputs: Outputs) -> Tensor | None:
+        """What `fit` needs of a batch of training images; None to get the images themselves."""
+        return outputs.features
 
-    @staticmethod
-    def _principal_dimensions(asked: int | None, weight: Any) -> int:
-        features = weight.shape[1]
-        if asked is not None and asked >= features:
-            raise UserError(f"detector.d={asked} must be below the model's {features} features")
-        return asked or features // 2
+    def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
+        """Fit to the views of the training images, which are on the host, for use on `device`."""
 
-    def _view(self, outputs: Outputs) -> tuple[str, Tensor] | None:
-        """Which of pytorch-ood's shortcuts applies, and what it takes."""
-        if isinstance(self._inner, api.LogitsDetector):
-            return "logits", outputs.logits
-        if self.parts and isinstance(self._inner, api.FeaturesDetector):
-            extra = [outputs.logits] if self._append_logits else []
-            return "features", torch.cat([outputs.features, *extra], dim=1)
-        if self.parts and isinstance(self._inner, api.FeatureMapsDetector):
-            return "feature_maps", outputs.maps
-        return None
-
-    @property
-    def needs_fit(self) -> bool:
-        return self._inner.requires_fit
-
-    def gather(self, outputs: Outputs, labels: Tensor) -> None:
-        """Take in one batch of training images, which arrive in a shuffled order."""
-        if view := self._view(outputs):
-            self._shortcut, values = view
-            if self._shortcut != "feature_maps" or self._gathered_values < _MAX_FITTED_VALUES:
-                self._gathered.append((values.cpu(), labels.cpu()))
-                self._gathered_values += values.numel()
-
-    def fit(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """From what was gathered or, for a detector without a shortcut, from `batches`."""
-        if self._gathered:
-            values, labels = map(torch.cat, zip(*self._gathered, strict=True))
-            self._gathered = []
-            getattr(self._inner, f"fit_{self._shortcut}")(values, labels)
-        else:
-            self._inner.fit(batches)
+    def fit_images(self, batches: Batches, size: int, device: torch.device) -> None:
+        """Fit to the training images, in batches of at most `size`, if there is no view."""
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        view = self._view(outputs)
-        if view is None:
-            return -self._inner.predict(outputs.images).detach()
-        return -getattr(self._inner, f"predict_{view[0]}")(view[1]).detach()
+        """A score for each image."""
+        raise NotImplementedError
+
+
+class Odin(Detector):
+    """The top class's odds at a temperature, after a step that raises them (Liang, 2018)."""
+
+    def __init__(self, model: nn.Module, temperature: float, eps: float) -> None:
+        self._model, self._temperature, self._eps = model, temperature, eps
+        self.needs_gradient = eps > 0
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        logits = outputs.logits
+        if self._eps:
+            with torch.enable_grad():
+                # The odds have the probability's direction of ascent, which they keep near 1.
+                odds = scores.log_odds(logits.double() / self._temperature)
+                size = torch.full_like(odds, self._temperature)
+                (gradient,) = torch.autograd.grad(odds, outputs.images, size, retain_graph=True)
+            logits = self._model(outputs.images + self._eps * gradient.sign().nan_to_num())
+        return scores.log_odds(logits.double() / self._temperature)
+
+
+class _OnFeatures(Detector):
+    parts: SplitAtHead
+    needs_fit = True
+
+    def __init__(self, model: nn.Module, sample: Tensor) -> None:
+        self.parts = SplitAtHead(model, sample)
+
+
+def _in_float64(values: Tensor) -> Iterator[Tensor]:
+    return (block.double() for block in values.split(_ROWS))
+
+
+def _principal_axes(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """The eigenvalues, ascending, and the eigenvectors of the rows' summed outer products."""
+    values, vectors = torch.linalg.eigh(sum(block.T @ block for block in blocks))
+    return values.clamp(min=0), vectors
+
+
+class Mahalanobis(_OnFeatures):
+    """Minus half the squared distance to the nearest class mean, under one scatter (Lee, 2018)."""
+
+    def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
+        _, groups, counts = labels.unique(return_inverse=True, return_counts=True)
+        blocks = groups.split(_ROWS)
+        means = torch.zeros(len(counts), values.shape[1], dtype=torch.float64)
+        for block, group in zip(_in_float64(values), blocks, strict=True):
+            means.index_add_(0, group, block)
+        means /= counts[:, None]
+        spreads, axes = _principal_axes(
+            block - means[group] for block, group in zip(_in_float64(values), blocks, strict=True)
+        )
+        # pytorch-ood's ridge, unless the features' scale would drown it or be drowned by it.
+        largest = spreads[-1].item()
+        ridge = min(max(1e-6, 1e-13 * largest), 1e-6 * largest) or 1e-6
+        whitening, centre = axes / (spreads + ridge).sqrt(), means.mean(dim=0)
+        self._whitening, self._centre = whitening.to(device), centre.to(device)
+        self._means = ((means - centre) @ whitening).to(device)
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        white = (outputs.features.double() - self._centre) @ self._whitening
+        nearest = (self._means.square().sum(dim=1) - 2 * white @ self._means.T).argmin(dim=1)
+        return -(white - self._means[nearest]).square().sum(dim=1) / 2
+
+
+class NearestNeighbours(_OnFeatures):
+    """Minus the distance of unit-length features to the k-th nearest training image (Sun, 2022)."""
+
+    def __init__(self, model: nn.Module, sample: Tensor, k: int) -> None:
+        super().__init__(model, sample)
+        self._k = k
+
+    @staticmethod
+    def _unit(features: Tensor) -> Tensor:
+        return nn.functional.normalize(features.double(), eps=1e-300)
+
+    def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
+        self._k = min(self._k, len(values))
+        # Centred, so that float32 is spent on what tells images apart.
+        centre = sum(self._unit(block).sum(dim=0) for block in values.split(_ROWS)) / len(values)
+        bank = [(self._unit(block) - centre).float() for block in values.split(_ROWS)]
+        self._centre = torch.as_tensor(centre).to(device)
+        self._bank = [(b.to(device), b.double().square().sum(dim=1).to(device)) for b in bank]
+
+    def _squared_distance(self, queries: Tensor) -> Tensor:
+        """To the k-th nearest, in the queries' precision, as |q|² + |b|² − 2qb."""
+        nearest = []
+        for block, squares in self._bank:
+            found = torch.addmm(squares.to(queries), queries, block.to(queries).T, alpha=-2)
+            nearest.append(_smallest(found, self._k))
+        kth = _smallest(torch.cat(nearest, dim=1), self._k).amax(dim=1)
+        return (kth + queries.square().sum(dim=1)).double()
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        found = []
+        for queries in (self._unit(outputs.features) - self._centre).split(_QUERIES):
+            squared = self._squared_distance(queries.float())
+            # In a tight cluster the terms cancel, and float32 leaves too few digits.
+            (close,) = (squared < 1e-2 * queries.square().sum(dim=1)).nonzero(as_tuple=True)
+            if len(close):
+                squared[close] = self._squared_distance(queries[close])
+            found.append(squared)
+        return -torch.cat(found).clamp(min=0).sqrt()
+
+
+def _smallest(values: Tensor, k: int, group: int = 16) -> Tensor:
+    """Each row's k smallest values, in any order."""
+    groups = values.shape[1] // group
+    if groups > 2 * k:
+        # They lie in the k groups with the smallest minima, which are far quicker to find.
+        whole, rest = values[:, : group * groups], values[:, group * groups :]
+        whole = whole.unflatten(1, (group, groups))
+        best = whole.amin(dim=1).topk(k, largest=False, sorted=False).indices
+        values = torch.cat(
+            [whole.gather(2, best[:, None].expand(-1, group, -1)).flatten(1), rest], 1
+        )
+    return values.topk(min(k, values.shape[1]), largest=False, sorted=False).values
+
+
+def principal_dimensions(asked: int | None, features: int) -> int:
+    """ViM's `d`, which is half the features unless it was given."""
+    if asked is not None and asked >= features:
+        raise UserError(f"detector.d={asked} must be below the model's {features} features")
+    return asked or features // 2
+
+
+class VirtualLogit(_OnFeatures):
+    """Energy, less the features' scaled length outside `d` principal dimensions (Wang, 2022)."""
+
+    def __init__(self, model: nn.Module, sample: Tensor, d: int | None) -> None:
+        super().__init__(model, sample)
+        self._linear = self.parts.weight_and_bias()
+        self._d = principal_dimensions(d, self._features(self.parts.sample).shape[1])
+
+    def _features(self, outputs: Outputs) -> Tensor:
+        """With the logits appended to them, any head is a linear one."""
+        if self._linear:
+            return outputs.features
+        return torch.cat([outputs.features, outputs.logits.nan_to_num(neginf=0)], dim=1)
+
+    def view(self, outputs: Outputs) -> Tensor:
+        return torch.cat([self._features(outputs), outputs.logits.amax(dim=1, keepdim=True)], dim=1)
+
+    def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
+        features, top_logits = values[:, :-1], values[:, -1]
+        origin = torch.zeros(features.shape[1], dtype=torch.float64)
+        if self._linear:
+            weight, bias = (each.cpu().double() for each in self._linear)
+            origin = -torch.linalg.pinv(weight[bias.isfinite()]) @ bias[bias.isfinite()]
+        spreads, axes = _principal_axes(block - origin for block in _in_float64(features))
+        # If the principal dimensions held all the training images, only rounding would be left.
+        rank = int((spreads > 1e-14 * spreads.sum()).sum())
+        residual = axes[:, : len(spreads) - (self._d if self._d < rank else rank // 2)]
+        lengths = [((block - origin) @ residual).norm(dim=1) for block in _in_float64(features)]
+        self._scale = top_logits.double().mean().item() / (torch.cat(lengths).mean().item() or 1)
+        self._origin, self._residual = origin.to(device), residual.to(device)
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        length = ((self._features(outputs).double() - self._origin) @ self._residual).norm(dim=1)
+        return scores.energy(outputs.logits) - self._scale * length
+
+
+class Rectified(_OnFeatures):
+    """Energy, with the feature maps clipped at a percentile of the training set's (Sun, 2021)."""
+
+    def __init__(self, model: nn.Module, sample: Tensor, percentile: float) -> None:
+        super().__init__(model, sample)
+        self._percentile = percentile
+        self.most_images = math.ceil(MOST_MAP_VALUES / self.parts.sample.maps[0].numel())
+
+    def view(self, outputs: Outputs) -> Tensor:
+        return outputs.maps
+
+    def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
+        flat = values.numpy().ravel("K")
+        self._limit = float(np.quantile(flat, np.float64(self._percentile), overwrite_input=True))
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        return scores.energy(self.parts.head_on_maps(outputs.maps.clamp(max=self._limit)))

@@ -1,10 +1,14 @@
-"""What a built-in detector says of itself, for planning, and how it is built."""
+"""What a built-in detector says of itself, for planning, and how any detector is built."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from mpt_sweep.specs.components import Entry
+from mpt_sweep.specs.components import Component, Entry
 from mpt_sweep.specs.runs import ImageSet
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from mpt_sweep.evaluation.detector import Detector
 
 
 class DetectorEntry(Entry):
@@ -13,8 +17,8 @@ class DetectorEntry(Entry):
     kind = "detector"
     package = "mpt_sweep.evaluation.detectors"
 
-    def constructor(self) -> Callable[..., Any]:
-        """A pytorch-ood detector's class. It gets the options, and the model's parts by name."""
+    def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
+        """A detector for this model, not yet fitted. `sample` is a few of its images."""
         raise NotImplementedError
 
     def check_fits(self, train: ImageSet) -> None:
@@ -24,3 +28,14 @@ class DetectorEntry(Entry):
     def needs_trying_out(self) -> bool:
         """Whether only building it on the network shows that its options are possible."""
         return False
+
+
+def build_detector(
+    spec: Component, model: "nn.Module", sample: "Tensor", classes: int
+) -> "Detector":
+    """A built-in detector, or the pytorch-ood one that a `_target_` names."""
+    if spec.target is None:
+        return DetectorEntry.of(spec).build(model, sample)
+    from mpt_sweep.evaluation.library_detector import LibraryDetector  # seconds to import
+
+    return LibraryDetector(spec, model, sample, classes)

@@ -2,27 +2,26 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpt_sweep import hardware, streams
-from mpt_sweep.device_images import DeviceImages, inference_batch, to_input
+from mpt_sweep.device_images import DeviceImages, fixed_batch, inference_batch, to_input
 from mpt_sweep.errors import UserError
-from mpt_sweep.evaluation import metrics
-from mpt_sweep.evaluation.features import Outputs
-from mpt_sweep.evaluation.scores import SCORES
+from mpt_sweep.evaluation import metrics, scores
+from mpt_sweep.evaluation.batching import Batcher
+from mpt_sweep.evaluation.detector import Detector
+from mpt_sweep.evaluation.entry import build_detector
+from mpt_sweep.evaluation.features import outputs_of
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.evaluations import ChosenMeasurement, Evaluation, Values
+from mpt_sweep.specs.evaluations import TRAIN_KEY, ChosenMeasurement, Evaluation, Values
 from mpt_sweep.specs.runs import ImageSet, Run
-
-if TYPE_CHECKING:
-    from mpt_sweep.evaluation.detector import Detector
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,8 @@ class Inputs:
     noise: float = 0
     shuffled: bool = False
     before_batch: Callable[[], None] = lambda: None
+    # Images in a batch. None is as many as on any device, for code whose results may depend on it.
+    size: int | None = None
 
     def __len__(self) -> int:
         return len(self._rows(self.load()))
@@ -41,12 +42,13 @@ class Inputs:
     def _rows(self, data: DeviceImages) -> tuple[Tensor, ...]:
         count, device = len(data), data.pixels.device
         order = streams.stream("fit").permutation(count) if self.shuffled else np.arange(count)
-        size = inference_batch(device, *data.pixels.shape[1:3])
+        size = self.size or fixed_batch(*data.pixels.shape[1:3])
         return torch.from_numpy(order).to(device).split(size)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         data = self.load()
-        # Drawn on the host, so that every run on every device sees the same noise.
+        # Drawn on the host, so that every run on every device sees the same noise, which
+        # is one stream however it is cut into batches.
         random = streams.stream("noise", round(self.noise * 1e9))
         for rows in self._rows(data):
             self.before_batch()
@@ -74,6 +76,39 @@ class _Pass:
     scores: dict[str, np.ndarray] = field(default_factory=dict)
 
 
+@dataclass
+class _Fitting:
+    """What a detector has been shown of the training set, kept on the host."""
+
+    detector: Detector
+    pieces: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    count: int = 0
+
+    @property
+    def wants_more(self) -> bool:
+        return self.count < self.detector.most_images
+
+    def add(self, values: Tensor, labels: Tensor, sound: Tensor) -> None:
+        """Images on which the network overflows are left out."""
+        if self.wants_more:
+            (rows,) = sound.nonzero(as_tuple=True)
+            rows = rows[: int(min(len(rows), self.detector.most_images - self.count))]
+            self.pieces.append((values[rows].cpu(), labels[rows].cpu()))
+            self.count += len(rows)
+
+    def finish(self, inputs: Inputs, size: int, device: torch.device) -> bool:
+        """Fit the detector, and say whether there was anything to fit it to."""
+        streams.seed_global(streams.torch_seed("detector"), device)
+        if not self.pieces:
+            self.detector.fit_images(lambda smaller: replace(inputs, size=smaller), size, device)
+            return True
+        values, labels = map(torch.cat, zip(*self.pieces, strict=True))
+        self.pieces = []
+        if self.count:
+            self.detector.fit(values, labels, device)
+        return self.count > 0
+
+
 class Evaluator:
     """Adds to `stored` what an evaluation lacks. It answers the questions of `Subject`.
 
@@ -92,6 +127,9 @@ class Evaluator:
         self._model, self._run, self._evaluation = model.eval(), run, evaluation
         self._stored, self._load, self._before_batch = stored, load, before_batch
         self._ood_passes: dict[str, _Pass] = {}
+        self._unfittable: set[str] = set()
+        parts = (run.settings.model, *evaluation.detectors)
+        self._batcher = Batcher(may_be_coupled=any(each.target for each in parts))
         self._scores = [
             score
             for score in evaluation.scores
@@ -100,7 +138,7 @@ class Evaluator:
         ]
 
     def measure(self) -> Iterator[None]:
-        """Yields after each key that it adds."""
+        """Compute and store each missing key, yielding after each."""
         for measurement in self._evaluation.measurements():
             for key, compute in measurement.computations():
                 if key not in self._stored:
@@ -108,17 +146,21 @@ class Evaluator:
                     yield
 
     def training_accuracy(self) -> float:
+        """The share of the training images that the network gets right."""
         return self._training_pass.accuracy
 
     def test_accuracy(self, noise: float) -> float:
+        """The share of the test images that it gets right under this level of noise."""
         if not noise:
             return self._test_pass.accuracy
         return self._pass(self._inputs(self._evaluation.test, noise), []).accuracy
 
     def threshold(self, score: Component) -> float:
-        return metrics.threshold_95(self._test_pass.scores[score.key])
+        """The highest value of the score that 95% of the test images reach."""
+        return scores.as_score(score.key, metrics.threshold_95(self._test_pass.scores[score.key]))
 
     def separation(self, score: Component, images: ImageSet) -> Values:
+        """How well the score tells the test set from these images."""
         inside = self._test_pass.scores[score.key]
         if images.fingerprint not in self._ood_passes:
             asked = self._evaluation
@@ -127,6 +169,7 @@ class Evaluator:
         return metrics.separation(inside, self._ood_passes[images.fingerprint].scores[score.key])
 
     def apply(self, measurement: ChosenMeasurement) -> Values:
+        """Call a user's measurement, and give its result as named numbers."""
         asked, measure = self._evaluation, build_measurement(measurement)
         ood = {images.name: self._inputs(images) for images in asked.ood}
         sets = Sets(self._inputs(self._run.train), self._inputs(asked.test), ood)
@@ -155,24 +198,30 @@ class Evaluator:
         return Inputs(lambda: self._load(images), layout, noise, shuffled, self._before_batch)
 
     @cached_property
-    def _detectors(self) -> dict[str, "Detector"]:
+    def _detectors(self) -> dict[str, Detector]:
         specs = [score for score in self._scores if score in self._evaluation.detectors]
         if not specs:
             return {}
-        from mpt_sweep.evaluation.detector import Detector  # seconds to import
-
         sample, classes = next(iter(self._inputs(self._run.train)))[0][:2], self._run.train.classes
-        return {spec.key: Detector(spec, self._model, sample, classes) for spec in specs}
+        return {spec.key: build_detector(spec, self._model, sample, classes) for spec in specs}
 
     @cached_property
     def _training_pass(self) -> _Pass:
         """It also fits the detectors, which see no other data."""
-        inputs = self._inputs(self._run.train)
-        unfitted = [each for each in self._detectors.values() if each.needs_fit]
-        found = self._pass(inputs, [], unfitted)
-        for detector in unfitted:
-            detector.fit(inputs)
-        return found
+        inputs, right = self._inputs(self._run.train), []
+        fittings = {key: _Fitting(each) for key, each in self._detectors.items() if each.needs_fit}
+        for found in self._batches(inputs, tuple(fittings), fitting=True):
+            right.append(found["right"])
+            gathering = [key for key in fittings if key in found]
+            for key in gathering:
+                fittings[key].add(found[key], found["labels"], found["sound"])
+            if TRAIN_KEY in self._stored and not any(fittings[k].wants_more for k in gathering):
+                break
+        for key, fitting in fittings.items():
+            if not fitting.finish(inputs, fixed_batch(*self._run.train.size), self._device):
+                self._unfittable.add(key)
+            self._model.eval()
+        return _Pass(_share(right))
 
     @cached_property
     def _test_pass(self) -> _Pass:
@@ -180,34 +229,53 @@ class Evaluator:
             _ = self._training_pass
         return self._pass(self._inputs(self._evaluation.test), self._scores)
 
-    def _pass(
-        self, inputs: Inputs, scores: list[Component], unfitted: "list[Detector] | None" = None
-    ) -> _Pass:
+    def _pass(self, inputs: Inputs, asked: list[Component]) -> _Pass:
         """Accuracy and scores from one forward pass."""
-        detectors = {s.key: self._detectors[s.key] for s in scores if s.key not in SCORES}
-        parts = next((d.parts for d in (*detectors.values(), *(unfitted or ())) if d.parts), None)
-        right: list[Tensor] = []
-        found: dict[str, list[Tensor]] = {score.key: [] for score in scores}
-        for number, (images, labels) in enumerate(inputs):
-            if self._run.settings.model.target or detectors:
-                streams.seed_global(number, images.device)
-            with torch.no_grad():
-                outputs = parts(images) if parts else Outputs(images, self._model(images))
-            logits = outputs.logits
-            right.append((logits.argmax(dim=1) == labels) & ~logits.isnan().any(dim=1))
-            for detector in unfitted or ():
-                detector.gather(outputs, labels)
-            for key, values in found.items():
-                values.append(detectors[key](outputs) if key in detectors else SCORES[key](logits))
-            if detectors:
+        keys = tuple(score.key for score in asked)
+        kept: dict[str, list[Tensor]] = {key: [] for key in ("right", *keys)}
+        for found in self._batches(inputs, keys, fitting=False):
+            for key, values in kept.items():
+                values.append(found[key])
+        return _Pass(_share(kept["right"]), {k: torch.cat(kept[k]).cpu().numpy() for k in keys})
+
+    def _batches(
+        self, inputs: Inputs, keys: tuple[str, ...], *, fitting: bool
+    ) -> Iterator[dict[str, Tensor]]:
+        data, place = inputs.load(), 0
+        size = inference_batch(data.pixels.device, *data.pixels.shape[1:3])
+        work = partial(self._work, keys, fitting)
+        for images, labels in replace(inputs, load=lambda: data, size=size):
+            yield from self._batcher.map(work, images, labels, kind=(keys, fitting), place=place)
+            place += len(labels)
+
+    @torch.no_grad()
+    def _work(
+        self, keys: tuple[str, ...], fitting: bool, images: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
+        """Under each key, the images' scores or, when `fitting`, what its detector is fitted to."""
+        detectors = {key: self._detectors[key] for key in keys if key not in scores.RANKINGS}
+        head = next((each.parts.head for each in detectors.values() if each.parts), None)
+        with_gradient = any(each.needs_gradient for each in detectors.values())
+        with torch.set_grad_enabled(with_gradient):
+            outputs = outputs_of(self._model, images.detach().requires_grad_(with_gradient), head)
+        logits, sound = outputs.logits.detach(), outputs.sound
+        found = {"logits": logits, "labels": labels, "sound": sound}
+        found["right"] = scores.classes(logits, sound) == labels
+        for key in keys:
+            if key not in detectors:
+                found[key] = scores.rankable(scores.RANKINGS[key](logits), sound)
+            elif key in self._unfittable:
+                found[key] = torch.full_like(sound, scores.LOWEST, dtype=torch.float64)
+            elif not fitting:
+                found[key] = scores.rankable(detectors[key](outputs), sound)
                 self._model.eval()  # Monte Carlo dropout, for one, switches modes
-        accuracy = torch.cat(right).double().mean().item()
-        return _Pass(accuracy, {key: _rankable(torch.cat(values)) for key, values in found.items()})
+            elif (view := detectors[key].view(outputs)) is not None:
+                found[key] = view
+        return found
 
 
-def _rankable(scores: Tensor) -> np.ndarray:
-    """An image on which the network overflows counts as out of distribution."""
-    return scores.double().nan_to_num(nan=torch.finfo(torch.float64).min).cpu().numpy()
+def _share(right: list[Tensor]) -> float:
+    return torch.cat(right).double().mean().item()
 
 
 def build_measurement(spec: Component) -> Callable[[nn.Module, Sets], Any]:

@@ -1,27 +1,62 @@
-"""OOD scores from logits, in float64. Higher means in-distribution, and none uses α."""
+"""OOD scores from logits, in float64. Higher means in-distribution, and none uses α.
+
+An image on which the network overflows gets `LOWEST` under every score, and no class.
+"""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
+from torch.nn import functional
+
+# Finite, so that it can be a threshold in a JSON file.
+LOWEST = torch.finfo(torch.float64).min
+NO_CLASS = -2  # -1 may be the label of an image that has none
+
+
+def is_sound(logits: Tensor, inner: Tensor | None = None) -> Tensor:
+    """For each image, whether its logits, and what the head made them from, are finite.
+
+    A logit of -inf only rules its class out, as long as another class is left.
+    """
+    sound = logits.amax(dim=1).isfinite()
+    return sound if inner is None else sound & inner.isfinite().all(dim=1)
+
+
+def classes(logits: Tensor, sound: Tensor) -> Tensor:
+    """Each image's predicted class, or `NO_CLASS` if it is not sound."""
+    return logits.argmax(dim=1).where(sound, NO_CLASS)
+
+
+def rankable(scores: Tensor, sound: Tensor) -> Tensor:
+    """The scores, with `LOWEST` for an image that is not sound or whose score is not finite."""
+    return scores.double().where(sound & scores.isfinite(), LOWEST)
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """The logarithm of the odds of the likeliest class.
+
+    It ranks images as that class's probability does, but never rounds confident ones to a tie.
+    """
+    logits = logits.double()
+    top, place = logits.max(dim=1, keepdim=True)
+    others = logits.scatter(1, place, -torch.inf).logsumexp(dim=1)
+    return rankable((top[:, 0] - others).clamp(max=-LOWEST), is_sound(logits))
 
 
 def softmax(logits: Tensor) -> Tensor:
-    """The logarithm of the largest probability (Hendrycks and Gimpel, 2017).
-
-    Taken through log1p, because log_softmax rounds confident predictions to a tie at 0.
-    """
-    ranked = logits.double().sort(dim=1, descending=True).values
-    return -(ranked[:, 1:] - ranked[:, :1]).exp().sum(dim=1).log1p()
+    """The logarithm of the largest probability (Hendrycks and Gimpel, 2017)."""
+    return functional.logsigmoid(log_odds(logits))
 
 
 def energy(logits: Tensor) -> Tensor:
     """Log-sum-exp of the logits, the negative of Liu et al.'s (2020) free energy."""
-    return logits.double().logsumexp(dim=1)
+    return rankable(logits.double().logsumexp(dim=1), is_sound(logits))
 
 
 def max_energy(logits: Tensor) -> Tensor:
     """The largest logit (Marvasti et al., Eq. 18)."""
-    return logits.double().amax(dim=1)
+    return rankable(logits.amax(dim=1), is_sound(logits))
 
 
 SCORES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -29,3 +64,12 @@ SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "energy": energy,
     "max_energy": max_energy,
 }
+# What the metrics rank images by.
+RANKINGS = SCORES | {"softmax": log_odds}
+
+
+def as_score(key: str, ranking: float) -> float:
+    """The score of an image that has this value in `RANKINGS`."""
+    if key != "softmax":
+        return ranking
+    return functional.logsigmoid(torch.tensor(ranking, dtype=torch.float64)).item()

@@ -9,6 +9,7 @@ from mpt_sweep.errors import UserError, explain
 from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.models.entry import Network
 from mpt_sweep.specs.components import LOGIT_SCORES, Component, Entry
+from mpt_sweep.specs.evaluations import current_revision
 from mpt_sweep.specs.requests import Execution
 from mpt_sweep.specs.user_code import source_of
 from mpt_sweep.store.same_code import code_in_effect, declare_same
@@ -30,6 +31,13 @@ def parse_component(
     kind: str, node: object, code_of: Callable[[str], str | None] | None = None
 ) -> Component:
     """Validate a config's node, filling in defaults. `code_of` gives the hash of a `_target_`."""
+    found = _parse(kind, node, code_of)
+    if kind == "detector":
+        return Component(**found.model_dump() | {"revision": current_revision(found)})
+    return found
+
+
+def _parse(kind: str, node: object, code_of: Callable[[str], str | None] | None) -> Component:
     if not isinstance(node, dict):
         raise UserError(f"{kind}: {node} is not a group; choose it under defaults or as {kind}=...")
     options = {key: value for key, value in node.items() if key not in _HYDRA_SWITCHES}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpt_sweep import processes
 from mpt_sweep.errors import UserError, summary
-from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.evaluation.entry import DetectorEntry, build_detector
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial
@@ -129,10 +129,8 @@ def _try_detectors(
     specs: Sequence[Component], model: "nn.Module", sample: "Tensor", classes: int
 ) -> None:
     for spec in specs:
-        from mpt_sweep.evaluation.detector import Detector  # seconds to import
-
         with _blaming(f"detector {spec.name} cannot be built"):
-            Detector(spec, model, sample, classes)
+            build_detector(spec, model, sample, classes)
 
 
 def _check_imports_were_followed(source: Source) -> None:

@@ -10,7 +10,7 @@ from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.report import protocol, statistics
 from mpt_sweep.report.collect import CIRCUMSTANCES, Collection
 from mpt_sweep.report.where import matching
-from mpt_sweep.specs.evaluations import Evaluation, Scale
+from mpt_sweep.specs.evaluations import Evaluation, Scale, current_revision
 from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, ImageSet, as_text
 from mpt_sweep.store.states import STATES, StoredRun
 from mpt_sweep.terminal import plural
@@ -144,6 +144,12 @@ class Study:
             text += "; " * bool(text) + plural(len(self.collection.unreadable), "unreadable file")
         return [f"INCOMPLETE sweep: {text}. These are left out, not counted as 0."] if text else []
 
+    @cached_property
+    def _outdated_detectors(self) -> list[str]:
+        sources = (source for panel in self.panels for source in panel.sources)
+        asked = {each.key: each for _, evaluation in sources for each in evaluation.detectors}
+        return sorted({d.name for d in asked.values() if d.revision < current_revision(d)})
+
     def caveats(self, *, ood: bool) -> list[str]:
         """What must stay with the figures even in a bare CSV."""
         subsets = protocol.subsets([s for panel in self.panels for s in panel.image_sets], ood=ood)
@@ -175,6 +181,11 @@ class Study:
         if len(versions) > 1:
             lines.append(
                 f"These runs mix versions of mpt-sweep: {', '.join(versions)}; see made_by."
+            )
+        if ood and self._outdated_detectors:
+            lines.append(
+                f"Values of {', '.join(self._outdated_detectors)} come from an earlier version "
+                "that could round them wrongly. Repeat the sweep to measure them again."
             )
         if self.collection.duplicates:
             lines.append(f"{plural(self.collection.duplicates, 'duplicate run')} counted once.")

@@ -25,22 +25,26 @@ class Component(Spec):
     target: str | None = None
     # A hash of the user's source, so that edited code is never taken for what was run.
     code: str | None = None
+    # Of our own arithmetic for a detector, raised when what it stored before may be wrong.
+    revision: int = 0
 
     @cached_property
     def key(self) -> str:
+        revised = f"-r{self.revision}" if self.revision else ""
         if self.target is None and not self.options:
-            return self.name
-        fields = {name: getattr(self, name) for name in Component.model_fields}
-        return f"{self.name}-{digest(fields, 8)}"
+            return self.name + revised
+        fields = {name: getattr(self, name) for name in ("name", *Component.always_hashed)}
+        return f"{self.name}-{digest(fields, 8)}{revised}"
 
     def details(self) -> dict[str, Any]:
         """All but the name that tells this from another."""
-        return self.options | ({"_target_": self.target, "code": self.code} if self.target else {})
+        own = {"_target_": self.target, "code": self.code} if self.target else {}
+        return self.options | own | ({"revision": self.revision} if self.revision else {})
 
     def is_revision_of(self, other: "Component") -> bool:
-        """Whether the two differ in nothing but an edit to the user's code."""
+        """Whether the two differ in nothing but an edit to the code, the user's or ours."""
         same = (self.name, self.target, self.options) == (other.name, other.target, other.options)
-        return same and self.code != other.code
+        return same and (self.code, self.revision) != (other.code, other.revision)
 
 
 class Entry(Spec):

@@ -125,6 +125,17 @@ class NoiseRobustness(Measurement):
 _OOD_METRICS = {"auroc": Scale(), "fpr95": Scale(False, 1.0), "aupr": Scale()}
 
 
+# Raise a detector's number when its stored values may be wrong. They are then measured again when
+# it is next asked for, and earlier plans keep theirs. Revision 0 of these was fitted in float32.
+_REVISIONS = {"mahalanobis": 1, "odin": 1, "vim": 1, "pytorch_ood.": 1}
+
+
+def current_revision(detector: Component) -> int:
+    """The revision of this detector that would be measured now."""
+    package = f"{detector.target.partition('.')[0]}." if detector.target else None
+    return _REVISIONS.get(package or detector.name, 0)
+
+
 class OodDetection(Measurement):
     """How well each score tells the test set from each OOD set, and its threshold."""
 

@@ -1,0 +1,91 @@
+"""The options of the detectors in evaluation/detector.py."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from mpt_sweep.errors import UserError
+from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.specs.base import Integer, Real
+from mpt_sweep.specs.runs import ImageSet
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from mpt_sweep.evaluation.detector import Detector
+
+
+class Odin(DetectorEntry):
+    """The largest probability at a high temperature, after a step on the input that raises it."""
+
+    name = "odin"
+    always_hashed = ("temperature", "eps")
+
+    temperature: Annotated[Real, Field(gt=0)] = 1000
+    eps: Annotated[Real, Field(ge=0)] = 0.0028
+
+    def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
+        from mpt_sweep.evaluation import detector
+
+        return detector.Odin(model, self.temperature, self.eps)
+
+
+class Mahalanobis(DetectorEntry):
+    """The distance of the features to the nearest class mean, under a shared covariance."""
+
+    name = "mahalanobis"
+
+    def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
+        from mpt_sweep.evaluation import detector
+
+        return detector.Mahalanobis(model, sample)
+
+
+class NearestNeighbours(DetectorEntry):
+    """The distance of the unit-length features to the k-th nearest training image's."""
+
+    name = "knn"
+    always_hashed = ("k",)
+
+    k: Annotated[Integer, Field(ge=1)] = 50
+
+    def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
+        from mpt_sweep.evaluation import detector
+
+        return detector.NearestNeighbours(model, sample, self.k)
+
+    def check_fits(self, train: ImageSet) -> None:
+        if self.k > train.count:
+            raise UserError(f"detector.k={self.k} exceeds the size of {train}")
+
+
+class VirtualLogit(DetectorEntry):
+    """Energy, less the features' length outside their `d` principal dimensions (ViM)."""
+
+    name = "vim"
+    always_hashed = ("d",)
+
+    d: Annotated[Integer, Field(ge=1)] | None = None
+
+    def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
+        from mpt_sweep.evaluation import detector
+
+        return detector.VirtualLogit(model, sample, self.d)
+
+    @property
+    def needs_trying_out(self) -> bool:
+        return self.d is not None
+
+
+class Rectified(DetectorEntry):
+    """Energy, with the features clipped at a percentile of the training set's (ReAct)."""
+
+    name = "react"
+    always_hashed = ("percentile",)
+
+    percentile: Annotated[Real, Field(gt=0, le=1)] = 0.9
+
+    def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
+        from mpt_sweep.evaluation import detector
+
+        return detector.Rectified(model, sample, self.percentile)
