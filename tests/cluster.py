@@ -14,6 +14,7 @@ SCRIPT = Path(__file__).with_name("slurm-local")
 
 class Cluster:
     def __init__(self, folder):
+        self.folder = folder
         self.environment = {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": os.environ["PATH"]}
         self._own = self.environment | {"SLURM_LOCAL_DIR": folder}
 
@@ -45,7 +46,7 @@ def start_cluster(extra=""):
     # Not pytest's folder: socket paths must be short, and munge wants every parent open.
     folder = tempfile.mkdtemp(prefix="slurm-", dir="/tmp")
     Path(folder).chmod(0o755)
-    cluster, port = Cluster(folder), 17000 + os.getpid() % 4000 * 3
+    cluster, port = Cluster(folder), 17000 + os.getpid() % 3000 * 4
     try:
         cluster(SCRIPT, "up", SLURM_LOCAL_PORT=str(port), SLURM_LOCAL_EXTRA=extra)
         yield cluster

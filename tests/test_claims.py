@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ import pytest
 from mpt_sweep.launch.slurm.submissions import new_submission
 from mpt_sweep.store import claims
 from mpt_sweep.store.claims import Claim, ClaimLost, Owner, owner_of
+from mpt_sweep.store.folders import RunFolder
 
 CONTENDER = """
 import os, sys
@@ -58,3 +60,40 @@ def test_a_sweep_in_the_users_own_slurm_job_is_not_taken_for_a_task(tmp_path, mo
         monkeypatch.setenv("SLURM_JOB_NAME", name)
         with Claim.take(tmp_path):
             assert owner_of(tmp_path).is_task == is_task
+
+
+def test_a_claim_from_the_future_blocks_nobody(tmp_path):
+    path = tmp_path / ".claim.1"
+    path.write_text(Owner(machine="elsewhere", pid=1).model_dump_json())
+    os.utime(path, (0, time.time() + 3600))
+    with Claim.take(tmp_path):
+        assert owner_of(tmp_path).pid == os.getpid()
+
+
+@pytest.mark.parametrize("machine", ["this one", "another"])
+@pytest.mark.parametrize("copy", [shutil.copy, shutil.copy2])
+def test_a_copied_claim_blocks_nobody_and_a_link_is_no_copy(tmp_path, monkeypatch, machine, copy):
+    original = tmp_path / "original"
+    (tmp_path / "link").symlink_to(original)
+    with Claim.take(original):
+        shutil.copytree(original, tmp_path / "held", copy_function=copy)
+        if machine == "another":
+            monkeypatch.setattr(claims, "_machine", lambda: machine)
+        assert owner_of(tmp_path / "held") is None
+        assert Claim.take(tmp_path / "link") is None
+    shutil.copytree(original, tmp_path / "released", copy_function=copy)
+    assert owner_of(tmp_path / "released") is None
+
+
+def test_an_owner_whose_folder_was_moved_lets_go_and_writes_in_no_new_one(tmp_path):
+    run = RunFolder.of(tmp_path / "old", "run")
+    (tmp_path / "old").mkdir()
+    with Claim.take(run.path) as claim:
+        (tmp_path / "old").rename(tmp_path / "new")
+        for write in (lambda: Claim.take(run.path), lambda: run.write_failure("", "")):
+            with pytest.raises(FileNotFoundError):
+                write()
+        (tmp_path / "old").mkdir()
+        with Claim.take(run.path), pytest.raises(ClaimLost):
+            claim.check()
+    assert owner_of(tmp_path / "new/runs/run") is None

@@ -168,6 +168,14 @@ def test_site_files_as_people_save_them(tmp_path, encoding, line_end):
         ("additional_parameters: {time: 5}", "use timeout_min"),
         ('partition: "gpu\\nrm x"', "one line"),
         ("setup: [", "not valid"),
+        ("setup: [a]\nqos: low\nsetup: [b]", "setup is set twice, in lines 1 and 3"),
+        ("report_parameters: {qos: a, qos: b}", "qos is set twice"),
+        (
+            "additional_parameters:\n  mail-type: END\n  --mail_type: FAIL",
+            "twice, in lines 2 and 3",
+        ),
+        ("additional_parameters: {job: x}", "set by mpt-sweep"),
+        ("setup: ['#SBATCH --job-name=x']", "belong in additional_parameters"),
     ],
 )
 def test_bad_site_files_name_the_cause(tmp_path, text, cause):

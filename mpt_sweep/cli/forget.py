@@ -19,6 +19,9 @@ from mpt_sweep.store.reading import exists
 from mpt_sweep.store.states import StoredRun
 from mpt_sweep.terminal import note, plural
 
+# Whether to take an evaluation of the run with this name out of the plans.
+_Unwanted = Callable[[str, Evaluation], bool]
+
 
 def forget(parser: ArgumentParser, arguments: list[str]) -> int:
     """Stop counting runs that have no result and are no longer wanted.
@@ -36,17 +39,17 @@ def forget(parser: ArgumentParser, arguments: list[str]) -> int:
     out_dir, delete = absolute(options.dir), options.delete_results
     if delete and not options.where:
         raise UserError("--delete-results needs --where, to say which results")
-    collection = collect([out_dir], observed_survey)
+    found = observed_survey(out_dir)
+    collection = collect([out_dir], lambda _: found)
     chosen = [collection.sources[at] for at in matching(collection.runs, options.where).index]
     runs = list({entry.trial.name: entry for entry, _ in chosen}.values())
+    dropped, unwanted = _delete(out_dir, runs) if delete else _without_results(chosen)
+    if dropped:
+        # Abandoned runs go too, or they would count again once their successors are gone.
+        _prune_plans(out_dir, lambda name, each: name in found.abandoned or unwanted(name, each))
     if delete:
-        free_abandoned(out_dir, runs)
-        dropped = [entry for entry in runs if not _is_in_use(entry) and _delete_files(entry)]
-        names = {entry.trial.name for entry in dropped}
-        _prune_plans(out_dir, lambda name, _: name in names)
-        print(f"Forgot {_tally(dropped)}, and deleted {plural(len(dropped), 'run folder')}.")
+        print(f"Forgot {_tally(dropped)}, and deleted their files.")
     else:
-        dropped = _drop_missing_results(out_dir, chosen)
         untrained = [entry for entry in dropped if not entry.record]
         print(f"Forgot {_tally(untrained)}. No files of runs were deleted.")
         if trained := len(dropped) - len(untrained):
@@ -66,15 +69,10 @@ def _tally(entries: Sequence[StoredRun]) -> str:
     return plural(len(entries), "run") + (f" ({states})" if states else "")
 
 
-def _is_in_use(entry: StoredRun) -> bool:
-    """Even a finished or failed run is, while its task lives: after a requeue it would redo it."""
-    return any(launch.state == "queued" for launch in entry.launches)
-
-
-def _drop_missing_results(
-    out_dir: Path, chosen: list[tuple[StoredRun, Evaluation]]
-) -> list[StoredRun]:
-    """Stop asking for those of the chosen evaluations that have no result. Returns their runs."""
+def _without_results(
+    chosen: list[tuple[StoredRun, Evaluation]],
+) -> tuple[list[StoredRun], _Unwanted]:
+    """The idle runs that lack a chosen evaluation, and what plans must no longer ask of them."""
 
     def is_measured(entry: StoredRun, evaluation: Evaluation) -> bool:
         return entry.record is not None and entry.record.covers(evaluation.keys)
@@ -95,11 +93,20 @@ def _drop_missing_results(
             return False
         return not is_measured(runs[name], evaluation)
 
-    _prune_plans(out_dir, unwanted)
-    return list(runs.values())
+    return list(runs.values()), unwanted
 
 
-def _prune_plans(out_dir: Path, unwanted: Callable[[str, Evaluation], bool]) -> None:
+def _delete(out_dir: Path, runs: list[StoredRun]) -> tuple[list[StoredRun], _Unwanted]:
+    """Delete the runs that no sweep has. Returns them, and what plans must no longer ask."""
+    free_abandoned(out_dir, runs)
+    # Even a finished run is spared while its task lives, which would redo it after a requeue.
+    idle = (run for run in runs if all(launch.state != "queued" for launch in run.launches))
+    deleted = [run for run in idle if _delete_files(run)]
+    names = {run.trial.name for run in deleted}
+    return deleted, lambda name, _: name in names
+
+
+def _prune_plans(out_dir: Path, unwanted: _Unwanted) -> None:
     unreadable: list[str] = []
     for path, plan in read_plans(out_dir, unreadable).items():
         prune_plan(path, plan, unwanted)

@@ -13,7 +13,11 @@ from mpt_sweep.store.states import StoredRun, stored_run
 
 @dataclass
 class Survey:
+    """The runs of one out_dir."""
+
     entries: list[StoredRun] = field(default_factory=list)
+    # The names of planned runs that do not count, since their code has been replaced.
+    abandoned: set[str] = field(default_factory=set)
     # Damaged files that belong to no known run.
     unreadable: list[str] = field(default_factory=list)
 
@@ -26,6 +30,7 @@ def survey(out_dir: Path, *, with_abandoned: bool = False) -> Survey:
     trials = _latest_trials(out_dir, found.unreadable)
     planned = [stored_run(out_dir, trial) for trial in trials.values()]
     found.entries = planned if with_abandoned else _without_abandoned(planned)
+    found.abandoned = trials.keys() - {entry.trial.name for entry in found.entries}
     # Run folders that were copied here, or whose plan was deleted.
     with noting_unreadable(found.unreadable):
         for name in (name for name in names_in(out_dir / "runs") if name not in trials):
