@@ -13,7 +13,17 @@ from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Evaluation, Trial
 from mpt_sweep.specs.requests import Execution
 from mpt_sweep.specs.runs import ImageSet, Run, Training
+from mpt_sweep.store.records import Environment
 
+ENVIRONMENT = Environment(
+    versions={},
+    hardware="none",
+    precision="fp32",
+    threads=1,
+    compiled=False,
+    cuda_graph=False,
+    runs_on_device=1,
+)
 SMALL = {"name": "crelu", "depth": 3, "width": 8, "init": "he"}
 
 

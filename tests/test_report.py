@@ -24,22 +24,13 @@ from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import ChosenMeasurement, Evaluation, Trial, is_reserved_column
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
-from mpt_sweep.store.records import Environment, Record
+from mpt_sweep.store.records import Record
 from mpt_sweep.store.states import stored_run
-from samples import image_set, trial
+from samples import ENVIRONMENT, image_set, trial
 
 # Written by format 1. It stays as it is, to show that later releases still read it.
 STORED = ROOT / "tests/stored_sweep"
 HOSTILE = "=1+1 <b id=x>é 猫|*a* $x^$ \\input{x} &%#_"
-ENVIRONMENT = Environment(
-    versions={},
-    hardware="none",
-    precision="fp32",
-    threads=1,
-    compiled=False,
-    cuda_graph=False,
-    runs_on_device=1,
-)
 
 
 def rows(path):

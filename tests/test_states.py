@@ -25,19 +25,10 @@ from mpt_sweep.store import plans, reading
 from mpt_sweep.store.claims import Claim, Owner
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import Plan, announce_sweep, save_plan
-from mpt_sweep.store.records import Environment, Record
-from samples import trial
+from mpt_sweep.store.records import Record
+from samples import ENVIRONMENT, trial
 
 SWEEP = ("alpha=2,4", "loss=custom", "loss._target_=troubles.loss", *TINY, "workers=1", "threads=1")
-ENVIRONMENT = Environment(
-    versions={},
-    hardware="none",
-    precision="fp32",
-    threads=1,
-    compiled=False,
-    cuda_graph=False,
-    runs_on_device=1,
-)
 
 
 @pytest.fixture

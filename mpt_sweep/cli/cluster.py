@@ -10,7 +10,7 @@ from mpt_sweep.cli import status, summary
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.slurm import submit as slurm
 from mpt_sweep.launch.slurm.site import Site
-from mpt_sweep.launch.states import observed_survey, sweep_state
+from mpt_sweep.launch.states import observe, observed_survey, sweep_state
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution, absolute
 from mpt_sweep.store.states import Backlog
@@ -66,8 +66,8 @@ def _wait(trials: Sequence[Trial], out_dir: Path) -> int:
             note(shown := lines)
         time.sleep(pause)
         pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
-    names = {trial.name for trial in trials}
-    ours = [entry for entry in found.entries if entry.trial.name in names]
+    ours = Backlog(out_dir, trials).entries
+    observe(out_dir, ours, [])
     print(summary.results(ours))
     return 0 if all(entry.done for entry in ours) else 1
 

@@ -19,6 +19,7 @@ from mpt_sweep.planning.trials import make_trials
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
 from mpt_sweep.store.plans import announce_sweep, save_plan
+from mpt_sweep.store.reading import exists
 from mpt_sweep.store.records import Failure
 from mpt_sweep.store.states import Backlog, StoredRun
 from mpt_sweep.terminal import listed, note, plural
@@ -87,6 +88,8 @@ def run_sweep(arguments: Sequence[str], *, prepare_only: bool = False) -> Swept:
         return Swept(trials, execution)
     _note_other_versions(backlog.entries)
     preflight([entry.trial for entry in backlog.pending])
+    if backlog.pending and not exists(execution.cache):
+        raise UserError(f"{execution.cache} was moved or deleted while the sweep was starting")
     if site:
         return Swept(trials, execution, cluster.submit(trials, execution, site))
     return Swept(trials, execution, _run_here(backlog, execution))
