@@ -205,7 +205,11 @@ def test_a_detector_that_needs_every_class_says_so():
         measure(case.model, case.sets, [library("SHE")])
 
 
-@given(st.integers(1, 400), st.integers(1, 12), st.sampled_from([1, 1e-2, 1e-5]))
+@given(
+    st.integers(1, 30) | st.integers(500, 1500),
+    st.integers(1, 12),
+    st.sampled_from([1, 1e-2, 1e-3, 1e-5]),
+)
 def test_knn_is_exact_across_blocks_and_in_tight_clusters(count, k, spread):
     random = torch.Generator().manual_seed(count)
     centres = torch.randn(2, 6, generator=random)
@@ -215,11 +219,12 @@ def test_knn_is_exact_across_blocks_and_in_tight_clusters(count, k, spread):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(detector, "_ROWS", 150)
+        patch.setattr(detector, "_MOST_DISTANCES", 4000)
         knn = detector.NearestNeighbours(nn.Sequential(nn.Linear(6, 2)), test, k)
         knn.fit(train, torch.zeros(count), train.device)
+        found = knn(detector.Outputs(test, test, test))
     unit = [nn.functional.normalize(each.double()).numpy() for each in (test, train)]
     expected = np.sort(cdist(*unit))[:, min(k, count) - 1]
-    found = knn(detector.Outputs(test, test, test))
     assert -found.numpy() == pytest.approx(expected, rel=1e-4, abs=2e-7)
 
 

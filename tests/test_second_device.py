@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from pytorch_ood import detector
+from pytorch_ood import api, detector
 from second_device import DEVICE, OnDevice, second_device
 from torch import nn
 
@@ -74,7 +74,7 @@ def test_training_and_resuming(changes, tmp_path, monkeypatch):
 
 def measured(model, device, detectors):
     sets = {images: on_device(digits(rows), device) for images, rows in ROWS.items()}
-    specs = [parse_component("detector", each) for each in detectors]
+    specs = [parse_component("detector", each, lambda target: None) for each in detectors]
     asked, stored = trial(TRAIN, TEST, (OOD,), detectors=specs), {}
     placed = copy.deepcopy(model).to(device)
     list(Evaluator(placed, asked.run, asked.evaluations[0], stored, sets.get).measure())
@@ -116,3 +116,33 @@ def test_pytorch_oods_detectors(ends_in_linear, name):
     expected = measured(ends_in_linear, "cpu", detectors)
     with second_device():
         assert measured(ends_in_linear, DEVICE, detectors) == pytest.approx(expected, rel=1e-3)
+
+
+class FitsOnImages(api.Detector):
+    """The distance to the mean logits, which it leaves on the host."""
+
+    requires_fit = True
+
+    def __init__(self, model):
+        self.model = model
+
+    @torch.no_grad()
+    def fit(self, data_loader):
+        self.mean = torch.cat([self.model(images).cpu() for images, _ in data_loader]).mean(dim=0)
+
+    def predict(self, images):
+        return (self.model(images) - self.mean).norm(dim=1)
+
+
+def test_fitting_recovers_from_running_out_of_memory():
+    torch.manual_seed(0)
+    detectors = [
+        {"_target_": "pytorch_ood.detector.fDBD"},
+        {"_target_": f"{__name__}.FitsOnImages"},
+    ]
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Flatten(), nn.AdaptiveAvgPool1d(110))
+    model.append(nn.Linear(110, 10))
+    expected = measured(model, "cpu", detectors)
+    with second_device() as device:
+        device.capacity = 100_000  # below 120 images' maps, and their features in float64
+        assert measured(model, DEVICE, detectors) == pytest.approx(expected, rel=1e-3)

@@ -17,8 +17,12 @@ from mpt_sweep.evaluation.features import Outputs, SplitAtHead
 
 # Whole feature maps are large, so a detector that fits on them sees a sample of this many values.
 MOST_MAP_VALUES = 2**26
-# Training images whose features are worked on at once, and test images that are set against them.
-_ROWS, _QUERIES = 2**14, 2**10
+# Training images whose features are held in float64 at once.
+_ROWS = 2**14
+# Distances between test and training images that are held at once.
+_MOST_DISTANCES = 2**25
+# Candidates beyond the k nearest, in case float32 puts them in the wrong order.
+_SPARE = 16
 
 # The training set as (images, labels), in batches of the given size.
 Batches = Callable[[int], Iterable[tuple[Tensor, Tensor]]]
@@ -128,43 +132,50 @@ class NearestNeighbours(_OnFeatures):
         self._k = min(self._k, len(values))
         # Centred, so that float32 is spent on what tells images apart.
         centre = sum(self._unit(block).sum(dim=0) for block in values.split(_ROWS)) / len(values)
-        bank = [(self._unit(block) - centre).float() for block in values.split(_ROWS)]
-        self._centre = torch.as_tensor(centre).to(device)
-        self._bank = [(b.to(device), b.double().square().sum(dim=1).to(device)) for b in bank]
+        bank = torch.cat([self._row(self._unit(block) - centre) for block in values.split(_ROWS)])
+        self._centre, self._bank = torch.as_tensor(centre).to(device), bank.to(device)
+
+    @staticmethod
+    def _row(points: Tensor) -> Tensor:
+        """Each point b as (b, |b|²), whose product with (−2q, 1) is |q − b|² − |q|²."""
+        return torch.cat([points, points.square().sum(dim=1, keepdim=True)], dim=1).float()
 
     def _squared_distance(self, queries: Tensor) -> Tensor:
-        """To the k-th nearest, in the queries' precision, as |q|² + |b|² − 2qb."""
-        nearest = []
-        for block, squares in self._bank:
-            found = torch.addmm(squares.to(queries), queries, block.to(queries).T, alpha=-2)
-            nearest.append(_smallest(found, self._k))
-        kth = _smallest(torch.cat(nearest, dim=1), self._k).amax(dim=1)
-        return (kth + queries.square().sum(dim=1)).double()
+        """A float32 product finds the candidates, and float64 measures them."""
+        columns = nn.functional.pad(-2 * queries, (0, 1), value=1).float().T.contiguous()
+        rough, rows = _smallest(self._bank @ columns, self._k + _SPARE)
+        exact = (self._bank[rows, :-1] - queries).square().sum(dim=2)
+        kth = exact.topk(self._k, dim=0, largest=False).values[-1]
+        # In a very tight cluster, rounding may have hidden a nearer image than the k-th found.
+        own = queries.square().sum(dim=1)
+        hidden = rough.amax(dim=0) + own - 2e-6 * (own + kth)
+        (doubtful,) = (hidden < (1 - 1e-4) * kth).nonzero(as_tuple=True)
+        if len(doubtful) and len(rows) < len(self._bank):
+            blocks = _in_float64(self._bank[:, :-1])
+            distances = torch.cat([torch.cdist(block, queries[doubtful]) for block in blocks])
+            kth[doubtful] = _smallest(distances, self._k)[0].amax(dim=0).square()
+        return kth
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        found = []
-        for queries in (self._unit(outputs.features) - self._centre).split(_QUERIES):
-            squared = self._squared_distance(queries.float())
-            # In a tight cluster the terms cancel, and float32 leaves too few digits.
-            (close,) = (squared < 1e-2 * queries.square().sum(dim=1)).nonzero(as_tuple=True)
-            if len(close):
-                squared[close] = self._squared_distance(queries[close])
-            found.append(squared)
-        return -torch.cat(found).clamp(min=0).sqrt()
+        queries = self._unit(outputs.features) - self._centre
+        each = max(len(self._bank), (self._k + _SPARE) * self._bank.shape[1])
+        pieces = queries.split(max(1, _MOST_DISTANCES // each))
+        return -torch.cat([self._squared_distance(piece) for piece in pieces]).sqrt()
 
 
-def _smallest(values: Tensor, k: int, group: int = 16) -> Tensor:
-    """Each row's k smallest values, in any order."""
-    groups = values.shape[1] // group
-    if groups > 2 * k:
-        # They lie in the k groups with the smallest minima, which are far quicker to find.
-        whole, rest = values[:, : group * groups], values[:, group * groups :]
-        whole = whole.unflatten(1, (group, groups))
-        best = whole.amin(dim=1).topk(k, largest=False, sorted=False).indices
-        values = torch.cat(
-            [whole.gather(2, best[:, None].expand(-1, group, -1)).flatten(1), rest], 1
-        )
-    return values.topk(min(k, values.shape[1]), largest=False, sorted=False).values
+def _smallest(values: Tensor, k: int, group: int = 16) -> tuple[Tensor, Tensor]:
+    """Each column's k smallest values and their rows, in any order."""
+    groups = len(values) // group
+    if groups <= 2 * k:
+        return values.topk(min(k, len(values)), dim=0, largest=False, sorted=False)
+    # They lie in the k groups with the smallest minima, which are far quicker to find.
+    minima = values[: group * groups].unflatten(0, (group, groups)).amin(dim=0)
+    best = minima.topk(k, dim=0, largest=False, sorted=False).indices
+    members = best + groups * torch.arange(group, device=values.device)[:, None, None]
+    rest = torch.arange(group * groups, len(values), device=values.device)
+    rows = torch.cat([members.flatten(0, 1), rest[:, None].expand(-1, values.shape[1])])
+    found, places = values.gather(0, rows).topk(k, dim=0, largest=False, sorted=False)
+    return found, rows.gather(0, places)
 
 
 def principal_dimensions(asked: int | None, features: int) -> int:

@@ -20,7 +20,7 @@ def is_sound(logits: Tensor, inner: Tensor | None = None) -> Tensor:
     A logit of -inf only rules its class out, as long as another class is left.
     """
     sound = logits.amax(dim=1).isfinite()
-    return sound if inner is None else sound & inner.isfinite().all(dim=1)
+    return sound if inner is None else sound & inner.abs().amax(dim=1).isfinite()
 
 
 def classes(logits: Tensor, sound: Tensor) -> Tensor:
