@@ -462,3 +462,13 @@ def test_doubtful_detector_values_are_shown_until_they_are_measured_again(tmp_pa
         "auroc_mahalanobis": [0.9]
     }
     assert "earlier version" not in tables.table3(study(tmp_path), True).text()
+
+
+@pytest.mark.parametrize("status", ["diverged", "missing"])
+def test_a_sweep_without_any_figure_can_be_reported(tmp_path, status):
+    store(tmp_path, [({"alpha": alpha}, None) for alpha in (1, 4)], chosen=[measurement()])
+    if status == "missing":
+        shutil.rmtree(tmp_path / "runs")
+    build_report([tmp_path])
+    (row,) = rows(tmp_path / "report/measurements.csv")
+    assert (row["n"], row["nan"], row["mean"]) == ("0", "0", "")
