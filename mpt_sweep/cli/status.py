@@ -5,6 +5,7 @@ from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from mpt_sweep import cost
@@ -59,7 +60,7 @@ def _cost_left(run: StoredRun) -> float:
 
 
 def _progress(runs: Sequence[StoredRun]) -> float:
-    return 1 - sum(map(_cost_left, runs)) / sum(cost.core_seconds(run.trial) for run in runs)
+    return fmean(list(map(_fraction, runs)), [cost.core_seconds(run.trial) for run in runs])
 
 
 def _seconds_left(runs: Sequence[StoredRun]) -> float | None:
