@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,6 @@ import yaml
 from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from mpt_sweep import cost, losses
@@ -20,6 +17,7 @@ from mpt_sweep.training.accelerate import WARM_UP_STEPS, Acceleration
 from mpt_sweep.training.batches import Batches
 from mpt_sweep.training.entry import MethodEntry, PriorEntry
 from mpt_sweep.training.trainer import Trainer
+from sabotage import taped
 from samples import digits, finish, image_set, on_device, training, trial
 
 
@@ -164,29 +162,6 @@ def test_bfloat16_gradients_agree_with_float32():
     assert 0 < (exact - rounded).norm() / exact.norm() < 0.08
 
 
-class Tape(TorchDispatchMode):
-    """Stands in for a CUDA graph: replays the recorded kernels on the same memory."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function is not torch.ops.aten._local_scalar_dense.default, "the host waited"
-        result = function(*args, **(kwargs or {}))
-        self.calls.append((function, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def replay(self):
-        for function, args, kwargs, result in self.calls:
-            fresh = function(*args, **kwargs)
-            outputs = [v if isinstance(v, list | tuple) else [v] for v in (result, fresh)]
-            for old, new in zip(*outputs, strict=True):
-                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
 @pytest.mark.parametrize(
     ("loss", "extras"),
     [
@@ -198,19 +173,10 @@ class Tape(TorchDispatchMode):
 )
 def test_a_step_can_be_captured_and_replayed(loss, extras):
     settings = training(loss, epochs=4, schedule="cosine", crop=1, **extras)
-    data, tape = on_device(digits()), Tape()
-
-    def capture(step):
-        before = copy.deepcopy(replaying.state_dict())
-        with tape:
-            step()
-        replaying.load_state_dict(before)  # a capture runs nothing
-        return tape.replay
-
-    replaying = Trainer(settings, data, Acceleration(capture=capture))
-    expected = finish(Trainer(settings, data, Acceleration())).state_dict()
+    data = on_device(digits())
+    replaying = Trainer(settings, data, Acceleration(shortcuts=True, capture=taped))
+    expected = finish(Trainer(settings, data, Acceleration(shortcuts=True))).state_dict()
     torch.testing.assert_close(finish(replaying).state_dict(), expected, atol=0, rtol=0)
-    assert tape.calls
     assert replaying.steps > WARM_UP_STEPS + 4
 
 

@@ -14,6 +14,7 @@ from mpt_sweep.terminal import note
 _COMMANDS = {
     "status": "status",
     "cancel": "cluster",
+    "check": "check",
     "forget": "forget",
     "report": "report",
     "predict": "predict",

@@ -62,10 +62,9 @@ def dry_run(backlog: Backlog, out_dir: Path) -> tuple[str, list[Trial]]:
         _table(rows),
         f"Dry run: {plural(len(trials), 'run')}, {len(trials) - len(pending)} done, "
         f"{len(pending)} to run.",
-        f"Training left: {petaflop} PFLOP if none diverges. On one CPU core with bfloat16, roughly "
-        f"{duration(sum(cost.core_seconds(e.trial) for e in pending))} with evaluation.",
-        "GPU speed is unmeasured; one that sustains 100 TFLOP/s would train for "
-        f"{flops / 3.6e17:.3g} hours.",
+        f"Training left: {petaflop} PFLOP at most. On one core of this processor, roughly "
+        f"{duration(sum(cost.core_seconds_here(e.trial) for e in pending))} with evaluation.",
+        "To measure a GPU, or a cluster's: python -m mpt_sweep check",
     ]
     if any(trial.run.settings.model.target for trial in trials):
         lines.append("Your own model is counted as a ResNet-18.")

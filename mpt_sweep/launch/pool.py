@@ -20,6 +20,7 @@ from mpt_sweep.store.claims import owner_of
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.terminal import note, plural
 
+_SERVE = "mpt_sweep.runner.worker:serve"
 _TICK_SECONDS = 0.2
 _SECONDS_BETWEEN_LOOKS = 1.0
 # A worker that is compiling cannot stop sooner, and has nothing to save.
@@ -42,8 +43,7 @@ class Outcome:
 
 class _Worker:
     def __init__(self, execution: Execution, device: str) -> None:
-        serve = "mpt_sweep.runner.worker:serve"
-        self.process, self.connection = processes.start(serve, execution, device)
+        self.process, self.connection = processes.start(_SERVE, execution, device)
         self.device, self.pack = device, Pack(())
         self.running: dict[str, Trial] = {}
         self.fraction = 0.0

@@ -90,7 +90,7 @@ class _Parser:
         parts["prior"] = prior if loss.may_use_prior else UNIFORM_PRIOR
         settings = Training(**fields(Training) | parts)
         if not loss.takes_alpha:
-            settings = Training(**dict(settings) | {"alpha": 1})
+            settings = settings.but(alpha=1)
         detectors = () if detector.name in NOTHING_MORE["detector"] else (detector,)
         return Point(settings, data, detectors, (measurement,) if measurement.target else ())
 

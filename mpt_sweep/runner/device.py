@@ -44,7 +44,7 @@ class WorkerDevice:
     def __init__(self, execution: Execution, name: str, send: Callable[[Message], None]) -> None:
         self.execution, self.send = execution, send
         self.device = torch.device(name)
-        self._pack = Pack(())
+        self.pack = Pack(())
         self._loaded: dict[str, DeviceImages] = {}
         self._verified: set[object] = set()
         hardware.tune_process(self.device)
@@ -53,7 +53,7 @@ class WorkerDevice:
     def start_pack(self, pack: Pack) -> None:
         """Take the pack's threads, and free what it does not need."""
         torch.set_num_threads(pack.threads)
-        self._pack = pack
+        self.pack = pack
         needed = {images.fingerprint for trial in pack.trials for images in trial.image_sets}
         self._loaded = {key: data for key, data in self._loaded.items() if key in needed}
         self.release_memory()
@@ -76,17 +76,17 @@ class WorkerDevice:
         It never depends on how much of the run is left, so a resumed run rounds the same way.
         """
         precision, kind = run.settings.precision, self.device.type
-        built_in, given_up = cost.takes_fast_path(run.settings), self._pack.stepped_down
+        built_in, given_up = cost.takes_fast_path(run.settings), self.pack.stepped_down
         compiles = self.execution.compile
         if compiles is None:
             compiles = cost.training_flops(run) >= _COMPILE_FROM_FLOPS[kind]
-        captures = kind == "cuda" and self.execution.cuda_graph and "cuda_graph" not in given_up
+        captures = self.execution.cuda_graph and "cuda_graph" not in given_up
         native = precision == "auto" and hardware.has_bfloat16(self.device)
         chosen = Acceleration(
             bfloat16=precision == "bf16" or native,
             shortcuts=built_in and precision != "fp32",
             compile=built_in and compiles and "compile" not in given_up,
-            capture=accelerate.capture_cuda_graph if built_in and captures else None,
+            capture=accelerate.CAPTURES.get(kind) if built_in and captures else None,
         )
         if chosen.compile or chosen.capture:
             self._verify(run, chosen)
@@ -124,7 +124,7 @@ class WorkerDevice:
             threads=torch.get_num_threads(),
             compiled=acceleration.compile,
             cuda_graph=acceleration.capture is not None,
-            runs_on_device=len(self._pack.trials),
+            runs_on_device=len(self.pack.trials),
             sampled_prior=trainer.has_shortcut,
-            stepped_down=self._pack.stepped_down,
+            stepped_down=self.pack.stepped_down,
         )

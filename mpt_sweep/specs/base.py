@@ -3,7 +3,7 @@
 import hashlib
 import json
 from functools import cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -16,6 +16,12 @@ class Spec(BaseModel):
     )
     # Fields that have a default and have been hashed since their release.
     always_hashed: ClassVar[tuple[str, ...]] = ()
+
+    def but(self, **changes: Any) -> Self:
+        """A validated copy with other values, and without what this one has cached."""
+        return type(self)(
+            **{name: getattr(self, name) for name in type(self).model_fields} | changes
+        )
 
     def identity(self) -> dict[str, Any]:
         """The fields as plain data for a hash, less those that hold their default.

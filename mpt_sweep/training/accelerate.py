@@ -58,6 +58,10 @@ def capture_cuda_graph(step: Step) -> Step:
     return graph.replay
 
 
+# By the type of device.
+CAPTURES = {"cuda": capture_cuda_graph}
+
+
 class Replayed:
     """A step on fixed tensors: run as it is a few times, then captured once and replayed."""
 

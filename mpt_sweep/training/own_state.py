@@ -94,7 +94,7 @@ class _Listing:
             kind = "array" if isinstance(value, np.ndarray) else "number"
             return kind, {}, self._keep(path, torch.from_numpy(np.array(value)))
         if isinstance(value, dict):
-            children = {}
+            children: dict[str, Any] = {}
             for at, (key, item) in enumerate(value.items()):
                 named = isinstance(key, str) and key.isidentifier()
                 children |= {f"{at} key": key, key if named else str(at): item}

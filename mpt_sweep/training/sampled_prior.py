@@ -5,6 +5,7 @@ those weights are tiny. So all of them get a forward pass, which makes the loss 
 that are drawn by weight stand for the rest in the gradient.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -15,9 +16,9 @@ from mpt_sweep.training.method import Batch, Forward, MethodWithShortcut
 # One prior image in this many gets a backward pass.
 ONE_IN = 16
 # The prior images' share of Z above which they all do. docs/speed.md has the error that it allows.
-HEAVIEST_SHARE = 0.02
-# A shortcut that fails is wasted work, so it is only taken well below that limit.
-_MARGIN = 0.5
+HEAVIEST_SHARE = 0.01
+# A shortcut that fails is wasted work, so it is only tried some way below that limit.
+_MARGIN = 0.7
 
 
 class JointLoss(MethodWithShortcut):
@@ -34,6 +35,11 @@ class JointLoss(MethodWithShortcut):
         if prior_logits is not None:
             self._judge(logits, prior_logits, _MARGIN * self.heaviest_share)
         return self.loss(logits, batch.labels, self.alpha, prior_logits), logits
+
+    def always_take_shortcut(self) -> None:
+        """For checks and timings, on weights that have not learnt."""
+        self.heaviest_share = math.inf
+        self.shortcut_unsafe.zero_()
 
     def shortcut_pays(self, batch: Batch) -> bool:
         return batch.prior_images is not None and len(batch.prior_images) >= 2 * ONE_IN

@@ -37,7 +37,7 @@ class Reference:
         chosen = torch.arange(self._steps * rows, device=data.labels.device) % len(data)
         self._data = replace(data, pixels=data.pixels[chosen], labels=data.labels[chosen])
         changes = {"epochs": 1, "batch_size": rows, "lr": 0.01, "momentum": 0.9, "warmup": 0}
-        self._settings = settings.model_copy(update=changes)
+        self._settings = settings.but(**changes)
         plain = Acceleration(bfloat16)
         self._expected = self._effects(plain)
         # On a GPU, float32 convolutions keep ten bits.
@@ -76,8 +76,7 @@ class Reference:
         for step in range(self._steps) if acceleration.capture else [self._steps - 1]:
             trainer.load_state_dict(start | {"step": torch.tensor(step)})
             if isinstance(trainer.method, JointLoss):
-                trainer.method.heaviest_share = math.inf
-                trainer.method.shortcut_unsafe.zero_()
+                trainer.method.always_take_shortcut()
             trainer.advance()
         end = trainer.state_dict()
 

@@ -16,6 +16,7 @@ template: |
 
   == Other commands (each has --help) ==
   python -m mpt_sweep prepare [overrides]      get and check the data that a sweep needs
+  python -m mpt_sweep check [site=site.yaml]   which ways of training work here, and how fast
   python -m mpt_sweep status DIR               count runs by state, with causes of failure
   python -m mpt_sweep cancel DIR               end the sweep's SLURM jobs
   python -m mpt_sweep forget DIR               stop counting runs that are no longer wanted

@@ -144,7 +144,7 @@ class Submission:
                 return "stopped", "its task was cancelled before it began, or could not open a log"
             if requeued:
                 return "stopped", "its task was preempted or requeued, and did not come back"
-        return "lost", f"its task ended first: {_last_words(text)}"
+        return "lost", f"its task ended first: {last_words(text)}"
 
 
 def _last_allocation(log: Path) -> str:
@@ -162,7 +162,7 @@ def _last_allocation(log: Path) -> str:
     return re.split(f"(?={STARTED}|Starting with JobEnvironment)", text)[-1]
 
 
-def _last_words(text: str) -> str:
+def last_words(text: str) -> str:
     lines = text.strip().splitlines() or ["its log is empty"]
     # srun's "Exited with exit code" only repeats that something went wrong.
     telling = (line for line in reversed(lines) if re.search("error|failed", line, re.IGNORECASE))

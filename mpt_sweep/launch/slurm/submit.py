@@ -41,7 +41,7 @@ _USUAL_ARRAY_SIZE = 1001
 _JOB_LIMIT = re.compile(r"\w*(Max|Grp)Submit\w*")
 
 
-class _OverJobLimit(Exception):
+class OverJobLimit(Exception):
     """sbatch refused a job because too many are queued."""
 
 
@@ -170,11 +170,9 @@ def _submit_unassigned(
         try:
             ids = _submit_arrays(submission, asked, wanted, tasks, execution, site)
             parameters = scripts.report_parameters(site, submission, ids + others)
-            ids.append(
-                _sbatch(site, submission, "report", parameters, write_report, [str(out_dir)])
-            )
+            ids.append(sbatch(site, submission, "report", parameters, write_report, [str(out_dir)]))
             submission.write_receipt(ids)
-        except _OverJobLimit as limit:
+        except OverJobLimit as limit:
             _withdraw(submission)
             site = _within_job_limit(site, submission, len(tasks), str(limit))
         except NoAnswer:
@@ -237,11 +235,11 @@ def _submit_arrays(
         parameters = scripts.array_parameters(site, submission, number, array, _after(array, ids))
         size = len(array.tasks)
         arguments = ([os.fspath(submission.folder)] * size, [number] * size, range(size))
-        ids.append(_sbatch(site, submission, number, parameters, run_task, *arguments))
+        ids.append(sbatch(site, submission, number, parameters, run_task, *arguments))
     return ids
 
 
-def _sbatch(
+def sbatch(
     site: Site,
     submission: Submission,
     part: int | str,
@@ -260,7 +258,7 @@ def _sbatch(
     except FailedJobError as error:
         queue.raise_if_unanswered(str(error))
         if limit := _JOB_LIMIT.search(str(error)):
-            raise _OverJobLimit(limit[0]) from None
+            raise OverJobLimit(limit[0]) from None
         hint = " Its options can be set in report_parameters." if part == "report" else ""
         what = "the report job" if part == "report" else "the runs"
         reason = " ".join(str(error).replace("sbatch: error:", "").split())
