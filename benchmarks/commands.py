@@ -1,6 +1,7 @@
 """Times each command at a usual size and at ten times it, with peak memory. Linux only."""
 
 import argparse
+import functools
 import json
 import sys
 import tempfile
@@ -41,6 +42,9 @@ def start(folder: Path, scale: int) -> Rows:
         yield "`--help`", ours(folder, "--help")
         yield "the demo", ours(folder, "-m", "alpha=1,2,4,8")
         yield "the demo, repeated", ours(folder, "-m", "alpha=1,2,4,8")
+        script = "import mpt_sweep; mpt_sweep.sweep('alpha=1,2,4,8', 'out_dir=python')"
+        for label in ("the demo by `mpt_sweep.sweep`", "the same, repeated"):
+            yield label, measure(sys.executable, "-c", script, cwd=folder)
 
 
 def tiny(folder: Path, scale: int) -> Rows:
@@ -100,9 +104,13 @@ def _three_scores(folder: Path) -> tuple[float, float]:
         expected = judge.compute()["AUROC"]
     between, measured = time.perf_counter(), {TRAIN_KEY: {}}
     evaluator = Evaluator(
-        model.network, model.record.run, lambda s: DeviceImages.of(cache.load(s), cpu), measured
+        model.network,
+        model.record.run,
+        asked,
+        measured,
+        functools.cache(lambda images: DeviceImages.of(cache.load(images), cpu)),
     )
-    list(evaluator.measure(asked))
+    list(evaluator.measure())
     ended = time.perf_counter()
     assert abs(measured[asked.ood_key(asked.scores[2], asked.ood[0])]["auroc"] - expected) < 1e-3
     return ended - between, between - started
@@ -133,6 +141,8 @@ def results(folder: Path, scale: int) -> Rows:
     sweep = inputs.save_sweep(folder / "sweep", template, 5 * scale)
     yield "`status`, 1,080 finished runs", ours(folder, "status", sweep)
     yield "`report`, 1,080 runs", ours(folder, "report", sweep)
+    forget = ("forget", sweep, "--where", "alpha=1", "--delete-results")
+    yield "`forget` of an eighth of them", ours(folder, *forget)
 
 
 def slurm(folder: Path, scale: int) -> Rows:

@@ -1,8 +1,8 @@
 """The baselines: the experiment in stock PyTorch, sharing no code with ours."""
 
 import math
-import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -46,6 +46,15 @@ def to_floats(pixels: np.ndarray) -> Tensor:
     return (torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1).contiguous()
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """Beyond these, a tuned script keeps its data on the device and fuses the optimiser."""
+
+    bfloat16: bool
+    channels_last: bool
+    compile: bool
+
+
 def steps(
     network: nn.Module,
     images: Tensor,
@@ -53,22 +62,23 @@ def steps(
     loss: str,
     alpha: float,
     batch: int,
-    *,
-    tuned: bool,
+    tuning: Tuning | None = None,
 ) -> Iterator[None]:
     """Trains for as long as it is iterated."""
     device = next(network.parameters()).device
     on_gpu, forward = device.type == "cuda", network
-    if tuned:
+    if tuning:
         torch.backends.cudnn.benchmark = True
-        images, labels = images.to(device, memory_format=torch.channels_last), labels.to(device)
-        network.to(memory_format=torch.channels_last)
+        layout = torch.channels_last if tuning.channels_last else torch.contiguous_format
+        images, labels = images.to(device, memory_format=layout), labels.to(device)
+        network.to(memory_format=layout)
+    if tuning and tuning.compile:
         # max-autotune includes CUDA graphs.
         forward = torch.compile(network, mode="max-autotune" if on_gpu else None, dynamic=False)
-    optimiser = torch.optim.SGD(network.parameters(), 0.01, 0.9, fused=tuned or None)
+    optimiser = torch.optim.SGD(network.parameters(), 0.01, 0.9, fused=bool(tuning) or None)
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
-        if not tuned:
+        if not tuning:
             return iter(
                 DataLoader(TensorDataset(images, labels), batch, shuffle=True, pin_memory=on_gpu)
             )
@@ -78,25 +88,8 @@ def steps(
     while True:
         for x, y in batches():
             optimiser.zero_grad()
-            with torch.autocast(device.type, torch.bfloat16, enabled=tuned):
+            with torch.autocast(device.type, torch.bfloat16, bool(tuning and tuning.bfloat16)):
                 logits = forward(with_prior(loss, x.to(device)))
             objective(loss, logits.float(), y.to(device), alpha).backward()
             optimiser.step()
             yield
-
-
-def timed(training: Iterator[None], seconds: float) -> tuple[float, float]:
-    """Seconds of warm-up, compilation included, and then steps a second."""
-
-    def take(count: int) -> float:
-        for _ in range(count):
-            next(training)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    started = time.perf_counter()
-    warm = take(4)
-    probed = take(3)
-    count = max(3, int(3 * seconds / (probed - warm)))
-    return warm - started, count / (take(count) - probed)

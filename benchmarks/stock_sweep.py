@@ -38,9 +38,7 @@ def main(settings: Settings) -> None:
     outside = torch.nn.functional.avg_pool2d(patches, 4).repeat(1, 3, 1, 1)
 
     network = stock.Network(10, depth=3, width=32)
-    training = stock.steps(
-        network, images[:cut], labels[:cut], "joint_ce", settings.alpha, 64, tuned=False
-    )
+    training = stock.steps(network, images[:cut], labels[:cut], "joint_ce", settings.alpha, 64)
     for _ in itertools.islice(training, 30 * math.ceil(cut / 64)):
         pass
 
