@@ -60,7 +60,10 @@ def serve(pool, execution, device):
     def compiled(model, inputs, real):
         if "compile raises" in faults:
             raise RuntimeError("no luck")
-        return run_model(model, inputs, real) * (1.5 if "compile is wrong" in faults else 1)
+        logits = run_model(model, inputs, real)
+        if "shortcut is wrong" in faults and not torch.is_grad_enabled():
+            return logits - 9
+        return 1.5 * logits if "compile is wrong" in faults else logits
 
     def capture(step):
         if "graph crashes" in faults:

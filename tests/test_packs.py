@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+import mpt_sweep
 from mpt_sweep.launch.allocation import Allocation
 from mpt_sweep.launch.pool import Pool
 from mpt_sweep.launch.progress import Meter
@@ -136,3 +137,23 @@ def test_the_demo_takes_the_gpu(project):
     for record in project.records().values():
         assert record["environments"][0]["cuda_graph"]
         assert record["metrics"]["test_accuracy"] > 0.95
+
+
+@needs_gpu
+@pytest.mark.parametrize("model", ["small", "resnet18"])
+def test_the_default_combination_on_a_gpu(project, model):
+    """Compiled, in bfloat16, captured, with the sampled prior, and several runs at once."""
+    del project.environment["CUDA_VISIBLE_DEVICES"]
+    grid = ("-m", f"model={model}", "loss=conditional_ce,joint_ce", "seed=range(4)", "epochs=10")
+    project.run(*grid, "device=cuda:0", "compile=true")
+    plain = ("compile=false", "cuda_graph=false", "precision=fp32", "runs_per_gpu=1")
+    project.run(*grid, *plain, "device=cuda:0", "out_dir=plain")
+    for record in project.records().values():
+        [used] = record["environments"]
+        assert (used["compiled"], used["cuda_graph"], used["stepped_down"]) == (True, True, {})
+        assert used["runs_on_device"] == 4
+        assert (used["precision"] == "bf16") == torch.cuda.is_bf16_supported(False)
+    fast, exact = (mpt_sweep.load_runs(project / out) for out in ("results", "plain"))
+    # The joint losses are erratic on ResNet-18, in any arithmetic.
+    steady = (fast["loss"] == "conditional_ce") | (model == "small")
+    assert (fast["test_accuracy"] - exact["test_accuracy"])[steady].abs().mean() < 0.03

@@ -1,5 +1,8 @@
 """The backward pass for only a few prior images."""
 
+from dataclasses import replace
+from statistics import median
+
 import pytest
 import torch
 
@@ -9,7 +12,7 @@ from mpt_sweep.training.accelerate import Acceleration
 from mpt_sweep.training.method import Batch, Forward
 from mpt_sweep.training.sampled_prior import JointLoss
 from mpt_sweep.training.trainer import Trainer
-from samples import digits, finish, on_device, run_here, training
+from samples import SMALL, digits, finish, on_device, run_here, training
 
 SHORTCUTS = Acceleration(shortcuts=True)
 
@@ -64,10 +67,10 @@ def normalised(num_classes):
 
 
 def test_along_real_training_the_error_is_small_and_a_resume_exact():
-    settings, data = training(epochs=8), on_device(digits(slice(1280)))
+    settings, data = training(model=SMALL | {"width": 32}, epochs=7), on_device(digits(slice(1280)))
     trainer = Trainer(settings, data, SHORTCUTS)
     network = Forward(trainer.model, False, False)
-    judge, errors = JointLoss(losses.joint_ce, 4), []
+    judge, errors, roundings = JointLoss(losses.joint_ce, 4), [], []
     while not trainer.done:
         state = {name: each.clone() for name, each in trainer.state_dict().items()}
         if trainer.step == 130:
@@ -77,9 +80,13 @@ def test_along_real_training_the_error_is_small_and_a_resume_exact():
         if not judge.shortcut_unsafe:
             exact = flat_gradient(judge(network, batch)[0], trainer.model)
             errors.append((flat_gradient(sampled, trainer.model) - exact).norm() / exact.norm())
+            if len(errors) % 5 == 0:
+                loss = judge(replace(network, bfloat16=True), batch)[0]
+                roundings.append((flat_gradient(loss, trainer.model) - exact).norm() / exact.norm())
         trainer.advance()
-    assert 80 < len(errors) < 160
-    assert 0 < max(errors) < 0.02
+    assert 40 < len(errors) < 130
+    assert 0 < median(errors) < median(roundings)
+    assert max(errors) < max(roundings)
     torch.testing.assert_close(finish(resumed).state_dict(), trainer.state_dict(), rtol=0, atol=0)
     exactly = finish(Trainer(settings, data, Acceleration()))
     assert trainer.curves()["loss"] != exactly.curves()["loss"]

@@ -131,6 +131,7 @@ class Attempt:
         run, started = self.trial.run, time.monotonic()
         data, acceleration = self._device.load(run.train), self._device.acceleration(run)
         trainer = Trainer(run.settings, data, acceleration)
+        trainer.before_first_shortcut = lambda: self._device.verify(run, acceleration)
         history = self._resume(trainer)
         history.setup_seconds += time.monotonic() - started
         started -= history.seconds

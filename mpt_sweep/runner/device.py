@@ -88,17 +88,19 @@ class WorkerDevice:
             compile=built_in and compiles and "compile" not in given_up,
             capture=accelerate.CAPTURES.get(kind) if built_in and captures else None,
         )
-        if chosen.compile or chosen.capture:
-            self._verify(run, chosen)
+        self.verify(run, replace(chosen, shortcuts=False))
         return chosen
 
-    def _verify(self, run: Run, chosen: Acceleration) -> None:
-        """Compilation first and then the graph, so that it is known which of them failed."""
+    def verify(self, run: Run, chosen: Acceleration) -> None:
+        """Hold a fast step against the plain one, once. Raises `AccelerationFailed`.
+
+        Compilation is tried first and then the graph, so that it is known which of them failed.
+        """
         settings = run.settings
         # What decides the operations of a step and their shapes.
         key: object = (settings.model.key, settings.loss.key, settings.optimizer, chosen)
         key = (key, settings.batch_size, settings.prior_ratio, bool(settings.clip), run.train)
-        if key in self._verified:
+        if key in self._verified or not (chosen.compile or chosen.capture):
             return
         captured = chosen.capture is not None
         data = self.load(run.train)

@@ -40,6 +40,7 @@ def time_path(execution: Execution, device_name: str, pack: Pack) -> dict[str, s
     try:
         with on_stream(device.device, 0)():
             acceleration = device.acceleration(run)
+            device.verify(run, acceleration)
     except AccelerationFailed as failure:
         raise UserError(summary(failure.__cause__ or failure)) from None
     data = device.load(run.train)

@@ -1,5 +1,6 @@
 """The training loop, one step at a time, so that a caller can checkpoint and interleave runs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -58,6 +59,8 @@ class Trainer:
             else None
         )
         self._shortcut_pending = False
+        # Called once, and only if the run gets as far as a shortcut.
+        self.before_first_shortcut: Callable[[], None] | None = None
         self._buffers = list(self.model.buffers()) if self._with_shortcut else []
         self._buffers_before = [buffer.clone() for buffer in self._buffers]
 
@@ -93,6 +96,9 @@ class Trainer:
         batch = self.batches.at(self.step)
         if batch is self.batches.full:
             safe = self._with_shortcut is not None and not self._with_shortcut.shortcut_unsafe
+            if safe and self.before_first_shortcut:
+                self.before_first_shortcut()
+                self.before_first_shortcut = None
             self._update_on_full_batch(shortcut=safe)
         else:
             # One short batch an epoch does not repay a compilation or a graph of its own.

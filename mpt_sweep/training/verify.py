@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ from mpt_sweep.training.trainer import Trainer
 _LEAST_TOLERANCE = 0.05
 # AdamW's first update is the gradient's sign, so only a gross error in an update counts.
 _LEAST_UPDATE_TOLERANCE = 0.5
-# In units of how far a plain step moves when its weights are disturbed by one rounding.
 _ROUNDINGS_ALLOWED = 3
 
 
@@ -38,30 +38,31 @@ class Reference:
         self._data = replace(data, pixels=data.pixels[chosen], labels=data.labels[chosen])
         changes = {"epochs": 1, "batch_size": rows, "lr": 0.01, "momentum": 0.9, "warmup": 0}
         self._settings = settings.but(**changes)
-        plain = Acceleration(bfloat16)
-        self._expected = self._effects(plain)
+        self._plain = Acceleration(bfloat16)
+        self._expected = self._effects(self._plain)
+
+    @cached_property
+    def _roundings(self) -> dict[str, float]:
+        """How far the plain step moves when its weights are disturbed by one rounding."""
         # On a GPU, float32 convolutions keep ten bits.
-        rounding = 2**-8 if bfloat16 else 2**-11 if data.pixels.is_cuda else 2**-20
-        self._tolerances = {
-            name: _ROUNDINGS_ALLOWED * _distance(found, self._expected[name])
-            + (_LEAST_UPDATE_TOLERANCE if name == "update" else _LEAST_TOLERANCE)
-            for name, found in self._effects(plain, rounding).items()
-        }
+        bits = 8 if self._plain.bfloat16 else 11 if self._data.pixels.is_cuda else 20
+        disturbed = self._effects(self._plain, 2.0**-bits)
+        return {name: _distance(found, self._expected[name]) for name, found in disturbed.items()}
 
     def check(self, acceleration: Acceleration) -> None:
-        """Raises `Disagreement` unless each kind of step that this allows is right."""
-        kinds = [replace(acceleration, shortcuts=False)]
-        if Trainer(self._settings, self._data, acceleration).has_shortcut:
-            kinds.append(acceleration)
-        for kind in kinds:
-            for name, found in self._effects(kind).items():
-                distance, allowed = _distance(found, self._expected[name]), self._tolerances[name]
-                # If the plain step overflows too, the run diverges whichever way it is taken.
-                if not distance <= allowed and not math.isnan(allowed):
-                    raise Disagreement(
-                        f"its {name} lay {distance:.0%} from the plain step's, "
-                        f"where rounding allows {allowed:.0%}"
-                    )
+        """Raises `Disagreement` unless its step is right: the shortcut, if it allows one."""
+        for name, found in self._effects(acceleration).items():
+            distance = _distance(found, self._expected[name])
+            allowed = _LEAST_UPDATE_TOLERANCE if name == "update" else _LEAST_TOLERANCE
+            if distance <= allowed:
+                continue
+            allowed += _ROUNDINGS_ALLOWED * self._roundings[name]
+            # If the plain step overflows too, the run diverges whichever way it is taken.
+            if not distance <= allowed and not math.isnan(allowed):
+                raise Disagreement(
+                    f"its {name} lay {distance:.0%} from the plain step's, "
+                    f"where rounding allows {allowed:.0%}"
+                )
 
     def _effects(self, acceleration: Acceleration, rounding: float = 0) -> dict[str, list[Tensor]]:
         """What the last step does. Each starts from the same weights, so rounding cannot grow."""
