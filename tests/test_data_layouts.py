@@ -107,6 +107,7 @@ def test_classes_without_a_test_split(prepare, tmp_path, tree, classes):
         ("seg_train/seg_train seg_test/seg_test", "only one class|has no class"),
         ("train/{} test/{} test", r"test/12\.png has no class"),
         ("train/{} test/bird", "label bird is out of range"),
+        ("train/part1/{} train/part2/{} test/part1/{}", r"the same folders \(cat, dog\)"),
         ("cat", "only one class, cat"),
     ],
 )
@@ -210,6 +211,37 @@ def test_one_table_for_all_splits(prepare, tmp_path):
     assert list(map(contents, prepare(path=path, size=8))) == truths[::-1]
 
 
+@pytest.mark.parametrize("separator", ", ")
+@pytest.mark.parametrize(
+    ("heading", "train", "test"),
+    [("split", "train", "test"), ("is_train", "1", "0"), ("is_valid", "0", "1")],
+)
+def test_a_column_of_splits(prepare, tmp_path, separator, heading, train, test):
+    truths = grow(tmp_path / "own", "img", "img")
+    rows = [f"{row}.png,{PETS[row % 2]},{train if row < 6 else test}" for row in range(12)]
+    path = tmp_path / "own/labels.csv"
+    path.write_text("\n".join([f"file,label,{heading}", *rows]).replace(",", separator))
+    assert list(map(contents, prepare(path=path, size=8))) == truths
+
+
+def test_test_rows_are_never_trained_on_for_an_odd_split(prepare, tmp_path):
+    truths = grow(tmp_path / "own", "img", "img")
+    rows = [f"{n}.png,{PETS[n % 2]},{'Training' if n < 6 else 'PublicTest'}" for n in range(12)]
+    path, text = tmp_path / "own/labels.csv", "\n".join(["file,label,Usage", *rows])
+    path.write_text(text)
+    assert list(map(contents, prepare(path=path, size=8))) == truths
+    for odd in ("dev", ""):
+        path.write_text(text.replace("PublicTest", odd))
+        with pytest.raises(UserError, match=f"line 8, has the split '{odd}'"):
+            prepare(path=path)
+
+
+def test_a_folder_named_like_a_table_keeps_its_name(prepare, tmp_path):
+    grow(tmp_path / "pets.csv", "{}")
+    prepare(path=tmp_path / "pets.csv")
+    assert prepare.described[0].name == "pets.csv"
+
+
 def test_folders_that_a_table_cuts_across_are_not_classes(prepare, tmp_path):
     own = tmp_path / "own"
     truths = grow(own, "part_1", "part_2")
@@ -278,9 +310,13 @@ def test_numbers_as_labels(prepare, tmp_path):
         (CLEAN.replace("3.png,dog", "3.png,0.5"), r"line 5, has the label 0\.5"),
         (CLEAN.replace("3.png,dog", "3.png,Dog"), "how they are typed: dog, Dog"),
         (CLEAN.replace("3.png,dog", "3.png,dog."), r"how they are typed: dog, dog\."),
-        (re.sub(",(cat|dog)", r",,\1", CLEAN), "no classes"),
+        (re.sub(",(cat|dog)", r",,\1", CLEAN), "line 2, has more cells than the header"),
+        (re.sub(",(cat|dog)", ",", CLEAN), "no classes"),
         (CLEAN + "img/0.png,dog\n", "lines 2 and 8, give .* two classes"),
         (CLEAN.replace("label", "a").replace("\n", ",b\n"), r"dataset\.label_column.*: a, b"),
+        (CLEAN.replace("3.png,dog", '3.png,"dog'), "line 5, has a quote that is not closed"),
+        (CLEAN.replace("3.png,dog", "3.png,dog, hot"), "line 5, has more cells than the header"),
+        (CLEAN.replace("cat", "1").replace("dog", "01"), "how they are typed: 1, 01"),
         (CLEAN.encode("utf-16"), "save it as CSV in UTF-8"),
         ("", "no row"),
     ],

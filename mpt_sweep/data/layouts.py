@@ -34,7 +34,7 @@ _PACKED = re.compile(r"\.(tar|tgz|gz|bz2|xz|zst|7z|rar)$", re.IGNORECASE)
 def name_of(path: Path) -> str:
     """What to call the set at `path`. One that is named only for a split takes its folder's."""
     name = path.name.removesuffix(".npz").removesuffix("_train")
-    if is_array(path.name) or is_table(path.name):
+    if (is_array(path.name) or is_table(path.name)) and not path.is_dir():
         named = arrays.bare_name(path.stem) not in ("", "annotations", "list")
         name = path.stem.removesuffix("_train") if named else split_in(path.stem) or "train"
     split = SPLIT_WORDS.get(name.lower())

@@ -1,18 +1,15 @@
 """Reads a table of images and their labels, and finds the files that it names."""
 
-import csv
-import io
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from mpt_sweep.data.files import (
-    IMAGE_SUFFIX,
     SPLIT_WORDS,
     Folder,
     SplitName,
@@ -21,9 +18,11 @@ from mpt_sweep.data.files import (
     is_image,
     some,
     split_in,
+    without_split,
     words,
 )
 from mpt_sweep.data.roots import Root, images_by_name, roots_above, roots_within
+from mpt_sweep.data.rows import Row, read_rows
 from mpt_sweep.errors import UserError
 
 OOD_LABEL = "-1"
@@ -31,58 +30,13 @@ _IMAGE_HEADING = re.compile(r"((image|img|file|f)s?)?(id|code|name|path|file)?")
 _LABEL_HEADING = re.compile(
     r"(label|class|category|target|breed|species|diagnosis|dx|y)(s|es)?(id|name|index|idx)?"
 )
-_SUFFIX_THEN_SPACE = re.compile(IMAGE_SUFFIX.pattern.removesuffix("$") + r"\s", re.IGNORECASE)
+_SPLIT_HEADING = re.compile(r"(data)?(split|set|subset|partition|phase|usage)")
+_YES_OR_NO = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _NO_VALUE = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?", "#REF!", "#VALUE!"}
 _NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _WHOLE = re.compile(r"(-?\d{1,18})([.,]0+)?")
 _TOP_ROWS = 20
 _SAMPLE = 40
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
-def _rows(path: Path) -> list[_Row]:
-    """The rows that are not empty, cut at the separator that gives most of them one width."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        start = text[:100_000]
-        separator = max("\t;,| ", key=lambda each: _evenness(_cut(start, each)))
-        return list(_cut(text, separator))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise UserError(
-            f"{path} cannot be read as a table ({brief(error, 100)}); save it as CSV in UTF-8"
-        ) from None
-
-
-def _cut(text: str, separator: str) -> Iterator[_Row]:
-    if separator == " ":
-        rows: Iterator[tuple[int, list[str]]] = enumerate(map(_cut_at_space, text.split("\n")), 1)
-    else:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = ((reader.line_num, cells) for cells in reader)
-    for line, cells in rows:
-        if any(stripped := [composed(cell.strip()) for cell in cells]):
-            yield _Row(line, stripped)
-
-
-def _cut_at_space(line: str) -> list[str]:
-    """Into a path and a label, either of which may hold spaces."""
-    if suffix := _SUFFIX_THEN_SPACE.search(line):
-        return [line[: suffix.end()], line[suffix.end() :]]
-    return [line] if is_image(line) else line.rsplit(None, 1)
-
-
-def _evenness(rows: Iterator[_Row]) -> int:
-    """How many rows have several cells, if most do."""
-    widths = [len(row.cells) for row in rows]
-    several = sum(width > 1 for width in widths)
-    return min(several, (len(widths) + 1) // 2)
 
 
 class Entry(NamedTuple):
@@ -106,7 +60,7 @@ class Table:
     ) -> None:
         """`home` is the folder that holds the file at `path`."""
         self.path, self._label_column = path, label_column
-        rows = _rows(path)
+        rows = read_rows(path)
         if len(rows) < 2 and not any(is_image(cell) for row in rows for cell in row.cells):
             raise NoImages(f"{path} has no rows of images")
         if image_dir and not image_dir.is_dir():
@@ -138,7 +92,7 @@ class Table:
         """The folder in which the images were found."""
         return self._root.folder.path
 
-    def _image_column(self, sample: list[_Row], roots: list[Root]) -> int | None:
+    def _image_column(self, sample: list[Row], roots: list[Root]) -> int | None:
         """Numbers, such as a row's or a class's, can name images by chance; headings decide."""
         merits = {}
         for column in range(max((len(row.cells) for row in sample), default=0)):
@@ -192,11 +146,11 @@ class Table:
                 found.setdefault(name, []).extend(paths)
         return found
 
-    def _find(self, row: _Row) -> list[str]:
+    def _find(self, row: Row) -> list[str]:
         entry = row.cell(self._column)
         return self._root.find(entry) or self._elsewhere.get(entry, [])
 
-    def _cut_off_header(self, rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
+    def _cut_off_header(self, rows: list[Row]) -> tuple[Row | None, list[Row]]:
         """Titles and the header are the rows above the first that looks like data."""
         start = next(index for index, row in enumerate(rows) if self._find(row))
         values = {cell for row in rows[start:] for cell in row.cells if cell}
@@ -241,9 +195,23 @@ class Table:
         for column in self._other_columns:
             if self._is_labels(column):
                 continue
-            if all(value.lower() in SPLIT_WORDS for value in set(self._values(column))):
+            splits = set(self._splits_in(column).values())
+            # Beside other words, train alone may be a vehicle.
+            headed = "train" in splits and _SPLIT_HEADING.fullmatch(_plain(self._heading(column)))
+            if headed or {"train"} < splits - {None} or None not in splits:
                 return column
         return None
+
+    def _splits_in(self, column: int) -> dict[str, SplitName | None]:
+        """What each value stands for: a split's name, or yes or no under such as `is_train`."""
+        values, heading = set(self._values(column)), self._heading(column)
+        asked = split_in(heading) if without_split(heading) in ([], ["is"]) else None
+        if asked and all(value.lower() in _YES_OR_NO for value in values):
+            other: SplitName = "test" if asked == "train" else "train"
+            return {value: asked if _YES_OR_NO[value.lower()] else other for value in values}
+        if _SPLIT_HEADING.fullmatch(_plain(heading)):  # which may hold such as PublicTest
+            return {value: split_in(value) for value in values}
+        return {value: SPLIT_WORDS.get(value.lower()) for value in values}
 
     def _choose_label_column(self, ignored: Collection[str]) -> int | None:
         columns = [
@@ -285,8 +253,14 @@ class Table:
 
     def _splits(self, found: list[list[str]]) -> Sequence[SplitName | None]:
         """From a column or, if one table covers `train/` and `test/`, from the images' folders."""
-        if self._split_column is not None:
-            return [SPLIT_WORDS[value.lower()] for value in self._values(self._split_column)]
+        if (column := self._split_column) is not None:
+            meanings = self._splits_in(column)
+            if row := next((row for row in self._body if not meanings[row.cell(column)]), None):
+                raise UserError(
+                    f"{self.path}, line {row.line}, has the split "
+                    f"'{brief(row.cell(column))}'; write train, test or val, or remove the row"
+                )
+            return [meanings[value] for value in self._values(column)]
         if not split_in(self.path.stem):
             homes = [paths[0].rpartition("/")[0] for paths in found]
             top = os.path.commonpath(list(set(homes)))
@@ -297,6 +271,17 @@ class Table:
                 return [splits[home] for home in homes]
         return [None] * len(found)
 
+    def _check_cells(self, row: Row, labelled: bool) -> None:
+        """Refuse a stray quotation mark or separator, which would hide rows or cut labels."""
+        for cell in row.cells:
+            if "\n" in cell and any(map(self._root.find, re.split(r" *[\n\t;,|] *", cell))):
+                raise UserError(f"{self.path}, line {row.line}, has a quote that is not closed")
+        if labelled and self._header and any(row.cells[len(self._header.cells) :]):
+            raise UserError(
+                f"{self.path}, line {row.line}, has more cells than the header "
+                f"({some(row.cells, 6)}); put a label that holds the separator in quotes"
+            )
+
     def entries(self, *, labelled: bool, ignored: Collection[str] = ()) -> list[Entry]:
         """Each row with its file. A file that is missing, or is not the only match, is refused."""
         found = [self._find(row) for row in self._body]
@@ -306,9 +291,12 @@ class Table:
                 f"{self.path}: {len(missing):,} of {len(found):,} rows name no image in "
                 f"{self.root}: {some(shown, 5)}"
             )
+        for row in self._body:
+            self._check_cells(row, labelled)
         column = self._choose_label_column(ignored) if labelled else None
+        splits = self._splits(found) if labelled else [None] * len(found)
         entries = []
-        for row, paths, split in zip(self._body, found, self._splits(found), strict=True):
+        for row, paths, split in zip(self._body, found, splits, strict=True):
             if len(paths) > 1:
                 raise UserError(f"{self.path}, line {row.line}, fits {paths[0]} and {paths[1]}")
             label = "" if column is None else row.cell(column)
@@ -354,7 +342,7 @@ def by_class(path: Path, entries: Sequence[Entry]) -> dict[str, list[str]]:
 
 def _spelling(name: str) -> str:
     """Single letters keep their case, since a and A are classes of handwriting."""
-    plain = re.sub(r"[\s\0]+|\.$", "", unicodedata.normalize("NFKC", name))
+    plain = re.sub(r"[\s\0]+|\.$|^0+(?=\d+$)", "", unicodedata.normalize("NFKC", name))
     return plain.casefold() if len(plain) > 1 else plain
 
 

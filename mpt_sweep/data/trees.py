@@ -1,5 +1,6 @@
 """Tells splits from classes in a tree of folders, or refuses and shows what it found."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 
@@ -21,6 +22,7 @@ from mpt_sweep.errors import UserError
 
 # Folders that hold images without being a class.
 _CONTAINERS = {"images", "imgs", "img", "jpegimages", "unlabeled", "unlabelled"}
+_SHARD = re.compile(r"(batch|chunk|fold|part|set|shard|split)[\W_]?\d+$", re.IGNORECASE)
 _FILLERS = {"set", "data", "dataset", "images", "imgs", "split"}
 
 
@@ -96,7 +98,8 @@ def check_plainly_classes(folder: Folder, *, in_split: bool) -> None:
         for name in inside
         if name.lower() in _CONTAINERS or (not in_split and _may_be_split(name, inside))
     ]
-    if len(shared) > 1 and not in_split:
+    # Within a split, classes often share folders such as day/ and night/.
+    if len(shared) > 1 and (not in_split or all(map(_SHARD.search, inside))):
         reason = f"several of them hold the same folders ({some(shared, 4)})"
     elif nested := [name for name, names in inside.items() if len(names & inside.keys()) > 1]:
         reason = f"{nested[0]}/ holds folders named like the others"
