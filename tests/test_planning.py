@@ -86,6 +86,19 @@ def test_every_training_setting_is_part_of_the_name():
     assert "/" not in training(dataset="../../x").name
 
 
+def test_text_stays_as_typed_in_choices_and_nested_values():
+    composed = compose_sweep(
+        [
+            "dataset.name=choice(2024_01,1.10)",
+            "hydra/launcher=slurm",
+            "++hydra.launcher={qos:'a,b', setup:[1_0, x:1], account:1_0, max_tasks:1_0}",
+        ]
+    )
+    assert [point.settings.dataset for point in composed.points] == ["2024_01", "1.10"]
+    launcher = [composed.launcher[key] for key in ("qos", "setup", "account", "max_tasks")]
+    assert launcher == ["a,b", ["1_0", "x:1"], "1_0", 10]
+
+
 TYPED = ["2027_01_02", "1.10", "007", "1e3", "inf", "true", "~/a b", "run (1)", "a=b", "é", "it's"]
 
 

@@ -12,9 +12,12 @@ _TEXT_KEY = re.compile(
 )
 # In these, true and false are switches.
 _HAS_SWITCH = re.compile(r"same_code|.*_parameters\..*")
-_SWEEP_FUNCTION = re.compile(r"\s*(range|glob|choice|sort|shuffle|tag|str|int|float|bool)\(.*\)\s*")
-# One value of a list or sweep: in quotes already, or up to the next bare comma or bracket.
-_VALUE = re.compile(r"""\s*(?:'[^']*'|"[^"]*")\s*|(?:\$\{[^}]*\}|[^,\[\]{}])+""")
+_CALL = re.compile(r"\s*(range|glob|choice|sort|shuffle|tag|str|int|float|bool)\((.*)\)\s*")
+# A bracket, or one value: in quotes already, or up to the next bare comma or bracket.
+_PIECE = re.compile(
+    r"""[\[\]{}]|(?P<name>\s*[\w-]+\s*:)?"""
+    r"""(?:\s*(?:'[^']*'|"[^"]*")\s*|(?:\$\{[^}]*\}|[^,\[\]{}])*)"""
+)
 _NULLS = ("null", "Null", "NULL", "???")
 
 
@@ -26,21 +29,35 @@ def _stays_text(key: str, word: str) -> bool:
 def quote_override(argument: str) -> str:
     """The override with its text in quotes, and any other value that is not ASCII too."""
     written, equals, value = argument.partition("=")
-    if not equals or argument.startswith("-") or "\\" in value or _SWEEP_FUNCTION.fullmatch(value):
+    call = _CALL.fullmatch(value)
+    if not equals or argument.startswith("-") or "\\" in value or (call and call[1] != "choice"):
         return argument
     key = written.lstrip("+~")
+    return (
+        f"{written}=choice({_quoted(key, call[2])})" if call else f"{written}={_quoted(key, value)}"
+    )
 
-    def quoted(match: re.Match[str]) -> str:
-        word, inner, start = match[0].strip(), key, ""
-        if value.lstrip().startswith("{") and (pair := re.fullmatch(r"([\w-]+)\s*:\s*(.*)", word)):
-            word, inner, start = pair[2], f"{key}.{pair[1]}", f"{pair[1]}:"
-        if not word or word[0] in "'\"" or (word.isascii() and not _stays_text(inner, word)):
-            return match[0]
-        return start + "'" + word.replace("'", "\\'") + "'"
 
-    if "{" in value.replace("${", "") and re.search("['\"]", value):
-        return argument
-    return f"{written}={_VALUE.sub(quoted, value)}"
+def _quoted(key: str, value: str) -> str:
+    # Each open bracket, with the key of what it holds.
+    within = [("", key)]
+
+    def quote(piece: re.Match[str]) -> str:
+        nonlocal key
+        bracket, outer = within[-1]
+        name = piece["name"] if bracket == "{" and piece["name"] else ""
+        word = piece[0].removeprefix(name).strip()
+        if name:
+            key = f"{outer}.{name.rstrip(':').strip()}"
+        if word in ("[", "{"):
+            within.append((word, key))
+        elif word in ("]", "}"):
+            key = within.pop()[1] if bracket else key
+        elif word and word[0] not in "'\"" and (_stays_text(key, word) or not word.isascii()):
+            return name + "'" + word.replace("'", "\\'") + "'"
+        return piece[0]
+
+    return _PIECE.sub(quote, value)
 
 
 def as_written(key: str, parsed: Any, written: Any) -> Any:
