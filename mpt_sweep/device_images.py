@@ -43,7 +43,7 @@ def check_input(batch: Tensor, height: int, width: int) -> None:
         problem = f"has shape {tuple(batch.shape)}"
     elif not batch.is_floating_point():
         problem = f"holds {batch.dtype}"
-    elif not (problem := _wrong_scale(batch.detach().flatten(1))):
+    elif not (problem := _wrong_scale(batch.detach())):
         return
     raise UserError(
         f"the batch {problem}, but the model takes N×3×{height}×{width} floats on a scale from -1 "
@@ -51,25 +51,36 @@ def check_input(batch: Tensor, height: int, width: int) -> None:
     )
 
 
-def _wrong_scale(images: Tensor) -> str:
-    lows, highs = images.amin(dim=1), images.amax(dim=1)
-    low, high = lows.min().item(), highs.max().item()
+def _wrong_scale(batch: Tensor) -> str:
+    low, high = (each.item() for each in batch.aminmax())
     if not math.isfinite(high - low):
         return "holds NaN or infinity"
-    span = f"has values from {low:.4g} to {high:.4g}"
+    from_zero = 0 <= low < high and _starts_at_zero(batch)
+    too_wide = max(-low, high) > _NOISY and _is_wider_than_noise(batch)
+    return f"has values from {low:.4g} to {high:.4g}" if from_zero or too_wide else ""
+
+
+def _starts_at_zero(batch: Tensor) -> bool:
+    """Whether a batch with no negative value has black at 0, and is not merely bright."""
     # Bytes become odd multiples of 1/255 here, and any multiples under ToTensor.
-    precise = images.element_size() >= 4
-    if precise and 0 <= low < high:
-        steps = images * 255
-        if (steps - steps.round()).abs().max() < 1e-3 and (steps.round() % 2 == 0).any():
-            return span
-    if max(-low, high) <= _NOISY:
-        return ""
-    # Noise takes few values far, spreads them both ways, and does not repeat them as bytes do.
-    excess = (images.float().abs() - 1).clamp_(min=0).square_().mean(dim=1)
-    far = images[images.abs() > _NOISY]
-    repeated = precise and 4 * len(far.unique()) <= len(far)
-    return span if repeated or (excess > 1).any() or ((lows >= 0) & (highs > 3)).any() else ""
+    steps = batch * 255
+    if batch.element_size() >= 4 and (steps - steps.round()).abs().max() < 1e-3:
+        return bool((steps.round() % 2 == 0).any())
+    # Bright images do not all stop just at mid-grey.
+    lows = batch.flatten(1).amin(dim=1)
+    return bool((lows == 0).any() or (lows < 0.1).sum() >= 3)
+
+
+def _is_wider_than_noise(batch: Tensor) -> bool:
+    """Noise takes few values far, both ways, and neither repeats them nor sets them together."""
+    is_far, images = batch.abs() > _NOISY, batch.flatten(1).float()
+    far, steps = batch[is_far], batch.diff()[is_far[..., 1:]].abs()
+    return bool(
+        ((images.abs() - 1).clamp_(min=0).square_().mean(dim=1) > 1).any()
+        or ((images.amin(dim=1) >= 0) & (images.amax(dim=1) > 3)).any()
+        or (batch.element_size() >= 4 and 4 * len(far.unique()) <= len(far))
+        or (len(steps) >= 30 and steps.median() < 0.25)
+    )
 
 
 def fixed_batch(height: int, width: int) -> int:

@@ -219,6 +219,7 @@ def test_a_batch_on_a_wrong_scale_is_refused(trained):
     model = load_model(trained[1])
     raw = torch.tensor(COLOUR).permute(0, 3, 1, 2)
     batch = model.preprocess(COLOUR)
+    resized = torch.nn.functional.interpolate(raw[..., :6, :6] / 255, size=8, mode="bilinear")
     with_nan, with_raw = batch.clone(), batch.clone()
     with_nan[7, 0, 0, 0], with_raw[7] = torch.nan, raw[7]
     for wrong, cause in (
@@ -226,6 +227,9 @@ def test_a_batch_on_a_wrong_scale_is_refused(trained):
         (raw.float() / 60, "values from 0 to 4.25"),
         (raw / 255, "values from 0 to 1"),
         ((raw / 255 - 0.45) / 0.225, "values from -2 to 2.4"),
+        ((raw / 255).half(), "values from 0 to 1"),
+        (resized, "values from 0 to 1"),
+        ((resized - 0.45) / 0.225, "values from -2 to 2.4"),
         (with_raw, "values from -1 to 255"),
         (raw, "torch.uint8"),
         (with_nan, "NaN"),
