@@ -62,6 +62,20 @@ def test_damage_to_tensors_is_noticed(tmp_path, damage, kind):
             read_tensors(path)
 
 
+def test_zeros_that_begin_just_before_the_last_layer_are_damage(tmp_path):
+    layers = {
+        "a.weight": torch.ones(40, 40),
+        "b.bias": torch.ones(9),
+        "b.weight": torch.ones(9, 99),
+    }
+    save_file(layers, path := tmp_path / "format 1", {"note": ""})
+    content, last_layer = path.read_bytes(), 4 * 9 * 99
+    for lost in (last_layer - 100, last_layer + 20, last_layer + 100):
+        path.write_bytes(content[:-lost] + bytes(lost))
+        with pytest.raises(Unreadable, match="damaged"):
+            read_tensors(path)
+
+
 def test_layers_that_are_meant_to_be_zero_are_no_damage(tmp_path):
     layers = {"a.weight": torch.randn(40, 40), "b.weight": torch.zeros(40, 40)}
     save_file(layers | {"z.bias": torch.zeros(999)}, tmp_path / "format 1", {"note": ""})

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,23 +65,26 @@ def read_tensors(path: Path) -> TensorFile:
 
 
 def _has_lost_blocks(data: bytes, header: dict[str, dict]) -> bool:
-    """Whether zeros run from a layer's weights or velocity to the end, or fill a disk block.
+    """Whether zeros run over a layer's weights or velocity to the end, or fill a disk block.
 
-    A whole layer of zeros may be meant, as in one that is frozen, so a block counts only if it
-    begins or ends in the middle of a layer.
+    A whole layer of zeros may be meant, as in one that is frozen, so zeros count only if they
+    begin or end in the middle of a tensor, or wipe out several layers at the end.
     """
-    spans = [
-        entry["data_offsets"]
-        for name, entry in header.items()
-        if len(entry["shape"]) > 1 and (name.endswith("weight") or name.startswith("velocity."))
-    ]
-    end_of_values = len(data.rstrip(b"\0"))
-    tail = [(start, end) for start, end in spans if end - max(start, end_of_values) >= _LOST_BYTES]
-    if len(tail) > 1 or any(start + _LOST_BYTES <= end_of_values for start, _ in tail):
+    spans = {name: entry["data_offsets"] for name, entry in header.items()}
+    layers = [name for name, entry in header.items() if len(entry["shape"]) > 1]
+    weights = [spans[name] for name in layers if name.endswith("weight")]
+    velocities = [spans[name] for name in layers if name.startswith("velocity.")]
+
+    def cuts(place: int, among: Iterable[list[int]]) -> bool:
+        # A number may itself begin or end with bytes of zero.
+        return any(start + 4 <= place <= end - 4 for start, end in among)
+
+    last = len(data.rstrip(b"\0"))
+    wiped = sum(end - max(start, last) >= _LOST_BYTES for start, end in weights + velocities)
+    if wiped > 1 or (wiped and cuts(last, spans.values())):
         return True
-    weights = (entry["data_offsets"] for name, entry in header.items() if name.endswith("weight"))
-    layers = (data[start:end] for start, end in weights if [start, end] in spans)
-    return any(bytes(4096) in layer and layer.strip(b"\0") for layer in layers)
+    blocks = re.finditer(bytes(4096) + b"\0*", data)
+    return any(cuts(edge, weights) for block in blocks for edge in block.span())
 
 
 def read_weights(path: Path, checksum: str | None) -> dict[str, Tensor]:
