@@ -71,6 +71,17 @@ ATTRIBUTES = {
         "part.n = getattr(part, 'n', 0) + 0.3",
         "part.n",
     ),
+    "chain that takes gradients": (
+        "self.x = torch.ones((), requires_grad=True)",
+        "self.x = (self.x - 0.1 * torch.autograd.grad(self.x**2, self.x)[0]).detach()"
+        ".requires_grad_()",
+        "self.x.detach()",
+    ),
+    "odd strides": (
+        "self.a, self.b, self.c = np.array([]), np.ones(2, '>f4'), torch.zeros(1)",
+        "self.a = np.append(self.a, self.c); self.c = logits.detach()[:1, 0]; self.b += 0.3",
+        "self.a.sum() + self.b[0]",
+    ),
     "inner optimiser": (
         "self.w = torch.zeros((), requires_grad=True); self.o = torch.optim.Adam([self.w], 0.1)",
         "self.w.grad = logits.detach().mean(); self.o.step(); self.w.grad = None",
@@ -125,6 +136,17 @@ class part(nn.Linear):
         self.n += 1
         return super().forward(x.flatten(1)) / self.n
 """
+GROWING_MODEL = """
+class part(nn.Linear):
+    def __init__(self, num_classes):
+        super().__init__(192, num_classes)
+        self.register_buffer("first", None)
+        self.register_buffer("means", torch.zeros(0))
+    def forward(self, x):
+        self.first = x.mean() if self.first is None else self.first
+        self.means = torch.cat([self.means, x.mean()[None]])
+        return super().forward(x.flatten(1) - self.first - self.means.mean())
+"""
 PRIOR = """
 class part:
     last = 0
@@ -133,7 +155,7 @@ class part:
         return self.last.expand_as(blank)
 """
 PARTS = {name: ("loss", source) for name, source in LOSSES.items()}
-PARTS |= {"model": ("model", MODEL), "prior": ("prior", PRIOR)}
+PARTS |= {"model": ("model", MODEL), "buffers": ("model", GROWING_MODEL), "prior": ("prior", PRIOR)}
 
 
 @pytest.fixture
@@ -189,7 +211,7 @@ def test_a_checkpoint_of_format_1_resumes_only_code_without_state(fresh_trainer)
         state = advanced(fresh_trainer("loss", source), 2).state_dict()
         return {name: each.clone() for name, each in state.items() if not name.startswith("own")}
 
-    plain = "def part(f, y): return ce(f, y)"
+    plain = "def part(f, y, prior_logits): return ce(f, y) + prior_logits.square().mean()"
     state, trainer = in_format_1(plain), fresh_trainer("loss", plain)
     trainer.load_state_dict(state)
     expected = finish(fresh_trainer("loss", plain)).model.state_dict()
@@ -197,6 +219,20 @@ def test_a_checkpoint_of_format_1_resumes_only_code_without_state(fresh_trainer)
     state = in_format_1(LOSSES["number"])
     with pytest.raises(Unsavable):
         fresh_trainer("loss", LOSSES["number"]).load_state_dict(state)
+
+
+def test_a_checkpoint_from_another_kind_of_device_resumes_or_is_declined(fresh_trainer):
+    def resumed(source):
+        state = advanced(fresh_trainer("loss", source), 2).state_dict()
+        state["own.device/cuda"] = state.pop("own.device/cpu")
+        (trainer := fresh_trainer("loss", source)).load_state_dict(state)
+        return trainer
+
+    # The prior's generator, whose state has another size on a GPU, is not in the checkpoint.
+    assert resumed("from mpt_sweep.losses import joint_ce as part").step == 2
+    assert resumed(LOSSES["buffer"]).step == 2
+    with pytest.raises(Unsavable, match="another device"):
+        resumed(LOSSES["torch generator"])
 
 
 def test_a_run_inherits_nothing_from_the_one_before_it_in_its_worker(project):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mpt_sweep import atomic
 from mpt_sweep.store.reading import Unreadable, read_bytes
+from mpt_sweep.training.own_state import bytes_of
 
 # Format 1 has no checksum. A lost block reads as zeros, which no trained layer holds so many of.
 _LOST_BYTES = 256
@@ -21,6 +22,8 @@ _LOST_BYTES = 256
 
 @dataclass(frozen=True)
 class TensorFile:
+    """The content of a weights file or a checkpoint."""
+
     tensors: dict[str, Tensor]
     note: str
     checksum: str | None  # None in format 1
@@ -30,7 +33,7 @@ def _checksum(tensors: dict[str, Tensor], note: str) -> str:
     content = hashlib.sha256(note.encode())
     for name, tensor in sorted(tensors.items()):
         content.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        content.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")
+        content.update(bytes_of(tensor))
     return content.hexdigest()
 
 

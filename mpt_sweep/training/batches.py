@@ -23,12 +23,13 @@ class Batches:
     ) -> None:
         self._data, self._settings = data, settings
         self._device = device = data.pixels.device
-        self._generator = torch.Generator(device)
+        # Seeded anew at each step, so it is no part of a checkpoint.
+        self.generator = torch.Generator(device)
         self._prior_seed = streams.torch_seed("prior", settings.seed)
         self._prior_ratio = settings.prior_ratio if with_prior else 0
         self._epoch = -1
         self.per_epoch = math.ceil(len(data) / settings.batch_size)
-        self.draw_prior = build_prior(settings.prior, settings.seed, model, self._generator)
+        self.draw_prior = build_prior(settings.prior, settings.seed, model, self.generator)
         # Uniform on [0, 1) and new at each step, for a method's shortcut.
         self.draw = torch.zeros((), device=device)
 
@@ -67,7 +68,7 @@ class Batches:
         return batch
 
     def _fill_prior(self, step: int, blank: Tensor) -> None:
-        self._generator.manual_seed(self._prior_seed + step)
+        self.generator.manual_seed(self._prior_seed + step)
         # Detached, so that a prior that takes gradients leaves no mark on the batch's own tensor.
         drawn = self.draw_prior(blank.detach())
         if not isinstance(drawn, Tensor) or drawn.shape != blank.shape:
@@ -75,7 +76,7 @@ class Batches:
             raise UserError(f"prior {name} must return a tensor of its argument's shape, {shape}")
         if drawn.data_ptr() != blank.data_ptr():
             blank.copy_(drawn.detach())
-        self.draw.uniform_(generator=self._generator)
+        self.draw.uniform_(generator=self.generator)
 
     def _draw_epoch(self, epoch: int) -> None:
         settings, count = self._settings, len(self._data)

@@ -28,7 +28,8 @@ from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.user_code import source_of
 
-_LISTING = "own.listing"
+_LISTING, _DEVICE = "own.listing", "own.device/"
+_REQUIRES_GRAD = " requires_grad"
 _CONTAINERS: dict[str, type] = {t.__name__: t for t in (list, tuple, set, deque, dict)}
 _WITHOUT_STATE = (ModuleType, io.IOBase, logging.Logger, PurePath, torch.device, torch.dtype)
 _MODULE_PLUMBING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", "training"}
@@ -39,6 +40,13 @@ _Node = list[Any]
 
 class Unsavable(Exception):
     """Something has changed that a checkpoint cannot hold. The message names it."""
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """A tensor's values in row-major order, whatever its device, type and strides."""
+    values = tensor.cpu().contiguous()
+    # Contiguous still allows any stride along an axis of one element, and `view` does not.
+    return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
@@ -89,10 +97,12 @@ class _Listing:
         if id(value) in self._skipped:
             return "constant", {}, ""
         if isinstance(value, Tensor) and value.layout is torch.strided:
-            return "tensor", {}, self._keep(path, value.detach())
+            flag = _REQUIRES_GRAD if value.requires_grad and value.is_leaf else ""
+            return "tensor", {}, self._keep(path, value.detach().resolve_conj()) + flag
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             kind = "array" if isinstance(value, np.ndarray) else "number"
-            return kind, {}, self._keep(path, torch.from_numpy(np.array(value)))
+            native = np.array(value, dtype=value.dtype.newbyteorder("="))
+            return kind, {}, self._keep(path, torch.from_numpy(native))
         if isinstance(value, dict):
             children: dict[str, Any] = {}
             for at, (key, item) in enumerate(value.items()):
@@ -137,14 +147,15 @@ class _Listing:
 
     def _keep(self, path: str, tensor: Tensor) -> str:
         self.tensors[path] = tensor
-        content = tensor.cpu().contiguous().flatten().view(torch.uint8).numpy()
-        return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(content.data).hexdigest()}"
+        return (
+            f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(bytes_of(tensor)).hexdigest()}"
+        )
 
 
 class OwnState:
     """Watches some objects, and the user's modules behind some components, from now on.
 
-    Tensors of the `saved_elsewhere` model's `state_dict` are left out.
+    Left out are `ignored`, and what the `saved_elsewhere` model's `load_state_dict` could restore.
     """
 
     def __init__(
@@ -152,12 +163,14 @@ class OwnState:
         roots: dict[str, Any],
         components: Iterable[Component],
         saved_elsewhere: nn.Module | None = None,
+        ignored: Collection[object] = (),
     ) -> None:
         sources = (source_of(each.target) for each in components if each.target)
         self._modules = sorted({name for source in sources for name in source.modules})
         imported = {name: sys.modules[name] for name in self._modules if name in sys.modules}
         self._roots = roots | {f"<{name}>": module for name, module in imported.items()}
-        self._model = saved_elsewhere
+        self._model, self._ignored = saved_elsewhere, ignored
+        self._shapes = {name: each.shape for name, each in self._model_tensors().items()}
         self._start = self._list()
         self._start.tensors.clear()
 
@@ -169,9 +182,13 @@ class OwnState:
                 targets.resolve(component.target)
         return cls({}, components)
 
+    def _model_tensors(self) -> dict[str, Tensor]:
+        return {} if self._model is None else self._model.state_dict(keep_vars=True)
+
     def _list(self) -> _Listing:
-        tensors = self._model.state_dict(keep_vars=True).values() if self._model else ()
-        return _Listing(self._roots, self._modules, set(map(id, tensors)))
+        tensors = self._model_tensors().items()
+        fitting = [each for name, each in tensors if each.shape == self._shapes.get(name)]
+        return _Listing(self._roots, self._modules, set(map(id, [*fitting, *self._ignored])))
 
     def _changes(self, now: _Listing) -> dict[str, _Node]:
         """Each node that differs from the start, after whether the object there can take it."""
@@ -191,8 +208,8 @@ class OwnState:
         """Whether anything differs from the start."""
         return bool(self._changes(self._list()))
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """What has changed. Raises `Unsavable` if that could not be restored."""
+    def state_dict(self, device: torch.device) -> dict[str, Tensor]:
+        """What training on `device` has changed; `Unsavable` if that could not be restored."""
         changes = self._changes(now := self._list())
         for path, (kept, kind, children, *_) in changes.items():
             value = now.objects[path]
@@ -214,7 +231,7 @@ class OwnState:
         listing = torch.frombuffer(bytearray(json.dumps(changes).encode()), dtype=torch.uint8)
         tensors = {f"own/{path}": each for path, each in now.tensors.items() if path in changes}
         devices = {f"own.on_host/{path}": torch.zeros(0) for path in changes if _on_host(now, path)}
-        return tensors | devices | {_LISTING: listing}
+        return tensors | devices | {_LISTING: listing, _DEVICE + device.type: torch.zeros(0)}
 
     @staticmethod
     def is_in(state: dict[str, Tensor]) -> bool:
@@ -223,8 +240,12 @@ class OwnState:
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Tensor], device: torch.device) -> None:
-        """Bring objects that are as they started to the state that was saved."""
+        """Bring objects that are as they started to the saved state, or raise `Unsavable`."""
         changes, start = json.loads(state[_LISTING].numpy().tobytes()), self._start
+        remade = any(kind == "tensor" and not kept for kept, kind, *_ in changes.values())
+        if remade and _DEVICE + device.type not in state:
+            # Where such a tensor belongs is not known, and generators differ between devices.
+            raise Unsavable(f"the state of your code on {device.type}, as it ran on another device")
         known, restored = changes.keys() | start.nodes, dict[str, Any]()
 
         def restore(path: str) -> Any:
@@ -252,6 +273,8 @@ class OwnState:
                 restored[path] = _refilled(
                     kind, before if kept else None, state[f"own/{path}"].to(on)
                 )
+                if kind == "tensor" and restored[path].is_leaf:
+                    restored[path].requires_grad_(content[0].endswith(_REQUIRES_GRAD))
             return restored[path]
 
         for name in self._roots:

@@ -72,7 +72,7 @@ class Trainer:
         self.steps = settings.epochs * self.batches.per_epoch
         self.diverged_at_step: int | None = None
         roots = {"model": self.model, "loss": self.method, "prior": self.batches.draw_prior}
-        self._own_state = OwnState(roots, settings.components, self.model)
+        self._own_state = OwnState(roots, settings.components, self.model, [self.batches.generator])
 
     @property
     def has_shortcut(self) -> bool:
@@ -176,7 +176,7 @@ class Trainer:
         self._settle_shortcut()
         weights = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
         step = {"step": torch.tensor(self.step)}
-        return weights | self._fixed_tensors() | self._own_state.state_dict() | step
+        return weights | self._fixed_tensors() | self._own_state.state_dict(self._device) | step
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Carry on from a checkpoint. After `Unsavable`, `step` is where training stands."""
