@@ -1,6 +1,9 @@
 """What an edit to the user's code does to a run's identity, and whose `alpha` a loss gets."""
 
+import errno
 import json
+import os
+from functools import partial
 
 import pytest
 import torch
@@ -131,6 +134,22 @@ def test_runs_of_format_1_are_recognised_until_the_next_edit(hash_of, project):
     edited = hash_of({"own.py": source.replace("3", "4")})
     assert format1_hash("own.make") == "e941c7b6397d"
     assert code_now(project / "results") == edited
+
+
+def test_a_passing_error_does_not_revive_a_hash_of_format_1(hash_of, project, monkeypatch):
+    hash_of({"own.py": (source := "class A: n = 3\ndef make(): return globals()['A']")})
+    store_a_run(project / "results", old := format1_hash("own.make"))
+    assert code_now(project / "results") == old
+    edited, errors = hash_of({"own.py": source.replace("3", "4")}), [errno.ESTALE]
+
+    def flaky(look, path):
+        if str(path).endswith("same_code") and errors:
+            raise OSError(errors.pop(), "the file server is away")
+        return look(path)
+
+    for name in ("listdir", "scandir"):
+        monkeypatch.setattr(os, name, partial(flaky, getattr(os, name)))
+    assert (code_now(project / "results"), errors) == (edited, [])
 
 
 def test_an_import_through_sys_path_is_refused(project):

@@ -12,6 +12,7 @@ from mpt_sweep.specs.components import LOGIT_SCORES, Component, Entry
 from mpt_sweep.specs.evaluations import current_revision
 from mpt_sweep.specs.requests import Execution
 from mpt_sweep.specs.user_code import source_of
+from mpt_sweep.store.reading import exists
 from mpt_sweep.store.same_code import code_in_effect, declare_same
 from mpt_sweep.store.survey import survey
 from mpt_sweep.terminal import listed, note, plural
@@ -80,7 +81,7 @@ class CodeVersions:
         except UserError:  # there are none yet
             return stored
         for run in runs:
-            if run.record or run.folder.checkpoint.exists() or run.folder.draft.exists():
+            if run.record or exists(run.folder.checkpoint) or exists(run.folder.draft):
                 for part in {each.target: each for each in run.trial.components}.values():
                     counts = stored.setdefault(part.target or "", {})
                     counts[part.code] = counts.get(part.code, 0) + 1

@@ -18,7 +18,7 @@ from mpt_sweep.runner.tensors import read_tensors, read_weights, write_tensors
 from mpt_sweep.specs.evaluations import Trial, merge_evaluations
 from mpt_sweep.store.claims import Claim, ClaimLost
 from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.store.reading import Unreadable, read_bytes
+from mpt_sweep.store.reading import Unreadable, exists, read_bytes
 from mpt_sweep.store.records import Environment, Record
 from mpt_sweep.store.same_code import code_in_effect
 from mpt_sweep.store.states import State
@@ -66,6 +66,7 @@ class Attempt:
         return self._own_modules is not None and self._own_modules.changed()
 
     def steps(self) -> Generator[None, None, State]:
+        """Claim the run and do what it lacks. Returns the state that this leaves it in."""
         claim = Claim.take(self._folder.path)
         if claim is None:
             return "running"
@@ -94,7 +95,7 @@ class Attempt:
             record, model = yield from self._train()
         for checkpoint in (folder.checkpoint, folder.damaged_checkpoint):
             checkpoint.unlink(missing_ok=True)
-        if model and record.status == "finished":
+        if model is not None and record.status == "finished":
             yield from self._evaluate(record, model)
         record.evaluations = merge_evaluations(*record.evaluations, *self.trial.evaluations)
         record.metrics = record.headline(record.evaluations[-1])
@@ -180,7 +181,7 @@ class Attempt:
             record.weights_checksum = write_tensors(
                 self._folder.weights, trainer.model.state_dict()
             )
-        if self._folder.checkpoint.exists() or self._folder.record.exists():
+        if exists(self._folder.checkpoint) or exists(self._folder.record):
             self._save(lambda: self._folder.write_draft(record))
         return record, trainer.model
 
@@ -203,7 +204,7 @@ class Attempt:
     def _evaluate(self, record: Record, model: nn.Module) -> Iterator[None]:
         started, run = time.monotonic() - record.evaluation_seconds, self.trial.run
         wanted, stored = self.trial.keys, record.measurements
-        saved = len(stored) if self._folder.draft.exists() or record.evaluations else -1
+        saved = len(stored) if exists(self._folder.draft) or record.evaluations else -1
         record.measured_by = sorted({*record.measured_by, code_version()})
 
         def draft() -> bool:

@@ -1,5 +1,6 @@
 """Versions of the user's code that count as an earlier one, kept under out_dir/same_code."""
 
+import fnmatch
 from collections.abc import Collection
 from pathlib import Path
 
@@ -7,8 +8,10 @@ from mpt_sweep import atomic
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.user_code import HASH_LENGTH, source_of
 from mpt_sweep.store.format1 import format1_hash
-from mpt_sweep.store.reading import read
+from mpt_sweep.store.reading import names_in, read
 from mpt_sweep.store.records import Stored
+
+_FOLDER = "same_code"
 
 
 class _Equivalence(Stored):
@@ -18,7 +21,7 @@ class _Equivalence(Stored):
 
 
 def _path(out_dir: Path, target: str) -> Path:
-    return out_dir / "same_code" / f"{digest([target, source_of(target).hash])}.json"
+    return out_dir / _FOLDER / f"{digest([target, source_of(target).hash])}.json"
 
 
 def code_in_effect(out_dir: Path, target: str, stored: Collection[str | None]) -> str | None:
@@ -32,7 +35,8 @@ def code_in_effect(out_dir: Path, target: str, stored: Collection[str | None]) -
     old = {code for code in stored if len(code or "") != HASH_LENGTH}
     if old and source not in stored:
         # Format 1 overlooked some edits, so its hash is believed only until it is tied to ours.
-        tied = (read(path, _Equivalence) for path in out_dir.glob("same_code/[!.]*.json"))
+        names = fnmatch.filter(names_in(out_dir / _FOLDER), "[!.]*.json")
+        tied = (read(out_dir / _FOLDER / name, _Equivalence) for name in names)
         old -= {each.counts_as for each in tied if each and each.target == target}
         if old and (code := format1_hash(target)) in old:
             return code
