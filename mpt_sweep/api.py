@@ -33,11 +33,12 @@ def sweep(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> 
         raise TypeError('give each override as a string of its own, as in sweep("alpha=1,4")')
     folder = [] if config_dir is None else ["--config-dir", os.fspath(config_dir)]
     # As under python -m, a _target_ may lie in the working directory.
-    sys.path.append(here := os.getcwd())  # noqa: PTH109
+    added = [here] if (here := str(Path.cwd())) not in sys.path else []
+    sys.path += added
     try:
         swept = run_sweep([*folder, *overrides])
     finally:
-        sys.path.remove(here)
+        sys.path[:] = [each for each in sys.path if each not in added]
     if swept.stopped_by:
         raise KeyboardInterrupt
     out_dir = swept.execution.out_dir

@@ -55,6 +55,7 @@ def start(function: str, *arguments: object) -> tuple[BaseProcess, Connection]:
 def _child(environment: dict[str, str], function: str, *arguments: object) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     # The server keeps the variables that it started with, and a notebook may have changed them.
+    os.environ.clear()
     os.environ.update(environment)
     pkgutil.resolve_name(function)(*arguments)
 

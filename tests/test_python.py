@@ -73,15 +73,20 @@ def test_a_users_prior_is_what_the_loss_sees(project, monkeypatch):
 
 
 MORE = """
-import pathlib, hydra, pytest
+import os, pathlib, sys, hydra, pytest
 assert len(runs) == 4 and runs["test_accuracy"].min() > 0.5
 
 with pytest.raises(mpt_sweep.UserError, match="Did you mean alpha"):
     mpt_sweep.sweep("aplha=2")
 with pytest.raises(mpt_sweep.UserError, match="file of its own"):
     mpt_sweep.sweep("loss=custom", "loss._target_=__main__.loss")
+sys.path.insert(0, os.getcwd())
+search_path = [*sys.path]
 planned = mpt_sweep.sweep("alpha=2,3", "out_dir=nowhere", "dry_run=true")
 assert planned["status"].tolist() == ["missing"] * 2 and not pathlib.Path("nowhere").exists()
+assert sys.path == search_path
+del sys.path[0], os.environ["SET_AT_FIRST"]
+assert mpt_sweep.processes.call("os:getenv", "SET_AT_FIRST") is None
 
 own = ("epochs=1", "out_dir=r", "loss=custom", "loss._target_=edited.loss")
 pathlib.Path("edited.py").write_text("def loss(logits, labels): 1 / 0")
@@ -100,6 +105,7 @@ print("all done")
 
 def test_a_script_without_a_main_guard(project):
     write_files_of(project, "python.md")
+    project.environment["SET_AT_FIRST"] = "1"
     script = project.write("scripts/mine.py", (project / "script.py").read_text() + MORE)
     output = python(project, script)
     assert output.count("4 runs: 0 done already") == output.count("all done") == 1
