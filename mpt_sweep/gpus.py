@@ -25,13 +25,15 @@ class Gpus:
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU as nvidia-smi lists it, with the driver's major version."""
+
     name: str
     driver: int
     capability: float | None
 
 
 def find_gpus() -> Gpus:
-    """Runs a kernel on each. Call it in a child: a process that has touched CUDA cannot fork."""
+    """The GPUs that can run a kernel. Call it in a child: after using CUDA, forking breaks."""
     import torch
 
     free, errors = {}, []

@@ -13,23 +13,24 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware: emulated bfloat16 is slower than float32."""
+    """Whether the device has bfloat16 in hardware. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return host.has_bfloat16()
 
 
 def describe(device: torch.device) -> str:
+    """The name of the card or the processor."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else host.processor()
 
 
 def inference_layout(model: Component) -> torch.memory_format:
-    """A user's model may call .view(), which fails on channels-last tensors."""
+    """Channels-last, except for a user's model, whose .view() would fail on that."""
     return torch.contiguous_format if model.target else torch.channels_last
 
 
 def training_layout(model: Component, device: torch.device, bfloat16: bool) -> torch.memory_format:
-    """With 256-bit vectors, oneDNN's backward pass is faster on contiguous tensors."""
+    """The layout for inference, except that with AVX2 a contiguous backward pass is faster."""
     narrow = device.type == "cpu" and host.has_only_avx2() and not bfloat16
     return torch.contiguous_format if narrow else inference_layout(model)
 
@@ -46,12 +47,8 @@ def place(
         network.to(memory_format=layout)
 
 
-def gpu_memories() -> list[int]:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [torch.cuda.get_device_properties(index).total_memory for index in range(count)]
-
-
 def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     unit = 1 if platform.system() == "Darwin" else 1024
@@ -59,6 +56,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def tune_process(device: torch.device) -> None:
+    """Set cuDNN or the allocator up for many steps of the same shape."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True

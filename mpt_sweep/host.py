@@ -18,6 +18,7 @@ def _field(name: str) -> str:
 
 
 def processor() -> str:
+    """The processor's model name."""
     return _field("model name") or platform.processor() or platform.machine()
 
 
@@ -30,6 +31,7 @@ def _ceiling() -> str:
 
 
 def has_avx512() -> bool:
+    """Whether the processor has AVX-512, and oneDNN and ATen are allowed to use it."""
     return "avx512f" in _field("flags").split() and not _ceiling().startswith(("SSE", "AVX2"))
 
 
@@ -39,7 +41,7 @@ def has_only_avx2() -> bool:
 
 
 def has_bfloat16() -> bool:
-    """In hardware: emulated bfloat16 is slower than float32."""
+    """Whether the processor has bfloat16 in hardware. Emulated, it is slower than float32."""
     allowed = _ceiling() not in ("AVX", "AVX512_CORE", "AVX512_CORE_VNNI")
     return (
         has_avx512() and allowed and bool({"avx512_bf16", "amx_bf16"} & {*_field("flags").split()})
@@ -47,7 +49,7 @@ def has_bfloat16() -> bool:
 
 
 def memory(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
-    """The machine's, or less where a container or a SLURM job has a limit."""
+    """The machine's bytes of memory, or less where a container or a SLURM job has a limit."""
     limits = [psutil.virtual_memory().total]
     # Some sites allot memory without enforcing it.
     limits += filter(None, [int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20])

@@ -160,9 +160,9 @@ def test_a_part_that_has_not_been_tried_keeps_a_sweep_going():
     alike = faults.FailuresAlike()
     for seed in range(5):
         alike.observe(trial(seed=seed), Ended("", "failed", cause="broken", fraction=0.1))
-    assert alike.is_plain([trial(seed=9)], [0.05])
-    assert not alike.is_plain([trial(loss="logit_norm")], [])
-    assert not alike.is_plain([trial(seed=9)], [0.5])
+    assert alike.is_certain([trial(seed=9)], [0.05])
+    assert not alike.is_certain([trial(loss="logit_norm")], [])
+    assert not alike.is_certain([trial(seed=9)], [0.5])
 
 
 def test_a_device_rests_after_three_failed_workers_and_then_gets_another_chance(monkeypatch):

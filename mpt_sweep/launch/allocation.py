@@ -24,6 +24,8 @@ _THREADED_STEP_FLOPS = 2e9
 
 @dataclass(frozen=True)
 class Machine:
+    """What a sweep may use of a machine. Memory is in bytes."""
+
     cores: int
     memory: int
     gpus: dict[str, int]  # the free memory of each device
@@ -31,6 +33,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The workers to start, and the packs for them in the order of starting."""
+
     devices: list[str]  # one for each worker
     cores: int  # the threads of all running packs add up to no more
     packs: list[Pack]
@@ -63,7 +67,7 @@ def this_machine(device: str, trials: Sequence[Trial], *, expects_gpu: bool = Fa
 def allocate(
     trials: Sequence[Trial], pending: Collection[str], execution: Execution, machine: Machine
 ) -> Allocation:
-    """Costly trials go first, so that the sweep ends with short ones."""
+    """Share out the pending trials. Costly ones go first, so that a sweep ends with short ones."""
     ordered = sorted(trials, key=lambda trial: -cost.core_seconds(trial))
     if machine.gpus:
         return _on_gpus([trial for trial in ordered if trial.name in pending], execution, machine)

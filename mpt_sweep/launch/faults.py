@@ -16,7 +16,7 @@ _LEAST_FAILURES_ALIKE = 3
 
 
 class DeviceHealth:
-    """A broken or full GPU fails so quickly that it would otherwise take every run."""
+    """Rests devices that keep failing, which they do so quickly that they would take every run."""
 
     def __init__(self, devices: Iterable[str]) -> None:
         self._devices = set(devices)
@@ -24,10 +24,12 @@ class DeviceHealth:
         self._struck_at: dict[str, float] = {}
 
     def worker_failed(self, device: str) -> None:
+        """Count one strike, however many runs the worker had."""
         self._strikes[device] += 1
         self._struck_at[device] = time.monotonic()
 
     def run_advanced(self, device: str) -> None:
+        """Clear the device's strikes."""
         self._strikes[device] = 0
 
     def has_sound_alternative(self, *devices: str) -> bool:
@@ -35,7 +37,7 @@ class DeviceHealth:
         return any(self._strikes[other] < _STRIKES for other in self._devices - {*devices})
 
     def is_resting(self, device: str) -> bool:
-        """Each rest is twice the last, and then the device gets another chance."""
+        """Whether the device gets no work for now. Each rest is twice as long as the last."""
         excess = self._strikes[device] - _STRIKES
         if excess < 0 or not self.has_sound_alternative(device):
             return False
@@ -72,7 +74,7 @@ class FailuresAlike:
         """How far a trial differs from those that failed: trying it next tells the most."""
         return len(_parts(trial) - self._parts), len(_values(trial) - self._values)
 
-    def is_plain(self, waiting: Iterable[Trial], running: Collection[float]) -> bool:
+    def is_certain(self, waiting: Iterable[Trial], running: Collection[float]) -> bool:
         """Whether every part has failed, and no run has got further than the failures did."""
         return (
             self._possible

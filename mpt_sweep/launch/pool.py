@@ -89,6 +89,7 @@ class Pool:
         self._outcome = Outcome(unfinished=sum(len(pack.trials) for pack in allocation.packs))
 
     def run(self, stop: StopFlag) -> Outcome:
+        """Work until every run has ended, the first ones all fail alike, or `stop` is set."""
         self._stop = stop
         try:
             while self._outcome.unfinished and not stop():
@@ -110,7 +111,7 @@ class Pool:
 
     def _all_fail_alike(self) -> bool:
         waiting = (trial for pack in self._queue for trial in pack.trials)
-        return self._alike.is_plain(waiting, [worker.fraction for worker in self._busy()])
+        return self._alike.is_certain(waiting, [worker.fraction for worker in self._busy()])
 
     def _abandon(self) -> None:
         outcome = self._outcome

@@ -46,7 +46,7 @@ class _History(BaseModel):
 
 
 class Attempt:
-    """`steps` yields between small pieces of work, so that attempts can share a device."""
+    """One try at a trial. `steps` yields often, so that attempts can share a device."""
 
     def __init__(self, trial: Trial, device: WorkerDevice, stopping: Callable[[], bool]) -> None:
         self.trial, self._device, self._stopping = trial, device, stopping

@@ -65,6 +65,7 @@ class WorkerDevice:
             torch.cuda.empty_cache()
 
     def load(self, images: ImageSet) -> DeviceImages:
+        """A set on the device. It stays there while packs need it."""
         if images.fingerprint not in self._loaded:
             data = Cache(self.execution.cache).load(images)
             self._loaded[images.fingerprint] = DeviceImages.of(data, self.device)
@@ -119,6 +120,7 @@ class WorkerDevice:
         self.release_memory()
 
     def environment(self, trainer: Trainer, acceleration: Acceleration) -> Environment:
+        """What a run's record says of how it was trained here."""
         return Environment(
             versions=_versions(),
             hardware=self._hardware,

@@ -19,6 +19,8 @@ class Pack:
 
 @dataclass(frozen=True)
 class Progress:
+    """The share of each named run that is done."""
+
     fractions: dict[str, float]
 
 
@@ -32,6 +34,8 @@ class Verifying:
 
 @dataclass(frozen=True)
 class Ended:
+    """How a worker's attempt at a run came out."""
+
     name: str
     how: State  # "running" if another process has the run
     advanced: bool = False

@@ -50,7 +50,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], note: str = "") -> str
 
 
 def read_tensors(path: Path) -> TensorFile:
-    """Raises `Unreadable` if the file is damaged, and an OSError if it cannot be read."""
+    """The file's content. Raises `Unreadable` if it is damaged, and OSError if out of reach."""
     content = read_bytes(path)
     try:
         tensors = load(content)

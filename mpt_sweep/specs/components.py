@@ -78,6 +78,7 @@ class Entry(Spec):
         return _MADE[key]
 
     def component(self) -> Component:
+        """This entry with its options, as runs store it."""
         return Component(name=self.name, options=self.identity())
 
 

@@ -231,15 +231,19 @@ class Evaluation(Spec):
         return digest({key: fields[key] for key in fields.keys() - {"detectors", "chosen"}})
 
     def accuracy_key(self, noise: float = 0.0) -> str:
+        """Where a record keeps the test accuracy under this much noise."""
         return f"{self.test.fingerprint}/noise={float(noise)}"
 
     def threshold_key(self, score: Component) -> str:
+        """Where a record keeps the value of this score that 95% of the test images reach."""
         return f"{self.test.fingerprint}/{score.key}"
 
     def ood_key(self, score: Component, images: ImageSet) -> str:
+        """Where a record keeps how well this score tells these images from the test set."""
         return f"{self.threshold_key(score)}/{images.fingerprint}"
 
     def measurements(self) -> list[Measurement]:
+        """The paper's three measurements, then the chosen ones."""
         chosen = [Chosen(self, each) for each in self.chosen]
         return [Accuracy(self), NoiseRobustness(self), OodDetection(self), *chosen]
 

@@ -23,6 +23,7 @@ def _auto_is_none(value: Any) -> Any:
 
 
 def absolute(path: Path) -> Path:
+    """The path from the root, with `~` expanded and links left as they are."""
     # Not resolve(): where a link points can differ between the login and compute nodes.
     return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
 
@@ -50,6 +51,8 @@ class DatasetRequest(Spec):
 
 
 class DataRequest(Spec):
+    """The sets that a run trains and is judged on, as the config names them."""
+
     data_dir: AbsolutePath
     dataset: DatasetRequest
     ood: Lines | None

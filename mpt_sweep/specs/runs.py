@@ -109,6 +109,8 @@ class ImageSet(Spec):
 
 
 class Run(Spec):
+    """One training: its settings and its images, which together give its name."""
+
     settings: Training
     train: ImageSet
 

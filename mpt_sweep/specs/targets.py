@@ -20,6 +20,7 @@ def resolve(target: str) -> Callable[..., Any]:
 
 
 def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """What a call takes; for an `nn.Module`, what its `forward` does."""
     # A module's __call__ takes anything; its forward says what it wants.
     if not inspect.isclass(function):
         function = getattr(function, "forward", function)
@@ -27,11 +28,12 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def parameters(function: Callable[..., Any]) -> set[str]:
+    """The names of the parameters in its `signature`."""
     return set(signature(function).parameters)
 
 
 def accepts(function: Callable[..., Any], name: str) -> bool:
-    """By naming it, or through **kwargs."""
+    """Whether it takes this argument, by naming it or through **kwargs."""
     found = signature(function).parameters
     return name in found or any(each.kind is each.VAR_KEYWORD for each in found.values())
 

@@ -31,7 +31,7 @@ class Acceleration:
 
 @cache
 def compiled_model_call(layout: torch.memory_format) -> Callable[..., Any]:
-    """The weights are inputs and the loss is outside, so only a new shape compiles again."""
+    """`run_model`, compiled. The weights are inputs, so only a new shape compiles again."""
     from torch._dynamo import config
 
     config.recompile_limit = 256

@@ -235,7 +235,7 @@ class OwnState:
 
     @staticmethod
     def is_in(state: dict[str, Tensor]) -> bool:
-        """False for a checkpoint of format 1."""
+        """Whether a checkpoint holds the user's state, which one of format 1 does not."""
         return _LISTING in state
 
     @torch.no_grad()
