@@ -10,6 +10,7 @@ from mpt_sweep import cost, gpus, hardware, host
 from mpt_sweep.launch import pool
 from mpt_sweep.launch.allocation import Allocation
 from mpt_sweep.launch.progress import Meter
+from mpt_sweep.runner.device import AccelerationFailed, WorkerDevice
 from mpt_sweep.runner.messages import Pack
 from mpt_sweep.signals import StopFlag
 from mpt_sweep.specs.requests import Execution
@@ -129,6 +130,22 @@ def test_a_wrong_shortcut_is_found_before_its_first_use(project, make_trial, mon
     [record], [plain] = (project.records(out).values() for out in (".", "plain"))
     assert list(record["environments"][-1]["stepped_down"]) == ["compile"]
     assert record["curves"] == plain["curves"]
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+def test_a_check_that_lacks_memory_in_a_pack_blames_no_acceleration(
+    tmp_path, make_trial, monkeypatch, runs
+):
+    def check(self, acceleration):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Reference, "check", check)
+    said, each = [], make_trial()
+    device = WorkerDevice(Execution(out_dir=tmp_path, compile=True), "cpu", said.append)
+    device.start_pack(Pack((each,) * runs))
+    with pytest.raises(AccelerationFailed if runs == 1 else torch.OutOfMemoryError):
+        device.acceleration(each.run)
+    assert said[-1].acceleration == ("compile" if runs == 1 else None)
 
 
 def test_one_failed_pack_does_not_retire_a_device(project, make_trial, monkeypatch):

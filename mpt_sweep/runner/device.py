@@ -112,6 +112,10 @@ class WorkerDevice:
             try:
                 reference.check(acceleration)
             except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError) and len(self.pack.trials) > 1:
+                    # Its packmates hold the memory, so the remedy is a smaller pack.
+                    self.send(Verifying(None))
+                    raise
                 self.send(replace(message, cause=summary(error)))
                 raise AccelerationFailed from error
         self.send(Verifying(None))
