@@ -115,9 +115,10 @@ def test_a_new_measurement_reuses_the_weights_and_old_measurements(project):
     path.write_text(json.dumps(record))
     project.write("raise-4", "")
     np.savez(project / "more.npz", images=255 - digit_images()[0][:100])
-    project.run(
+    output = project.run(
         "-m", *TROUBLED, "noise_levels=[0.5,2]", "extra_ood=[more.npz]", "detector=knn,react"
     )
+    assert "1 to run, of which 1 only to be measured" in output
     after = json.loads(path.read_text())
     assert record["measurements"].items() < after["measurements"].items()
     assert {"auroc_knn", "auroc_react"} < after["metrics"].keys()

@@ -113,8 +113,10 @@ def _run_here(backlog: Backlog, execution: Execution) -> int:
     out_dir, outcome, pending = execution.out_dir, Outcome(), backlog.pending
     trials = [entry.trial for entry in backlog.entries]
     plan_file = save_plan(out_dir, trials)
+    trained = sum(entry.record is not None for entry in pending)
     print(
-        f"{plural(len(trials), 'run')}: {backlog.done} done already, {len(pending)} to run.",
+        f"{plural(len(trials), 'run')}: {backlog.done} done already, {len(pending)} to run"
+        + (f", of which {trained} only to be measured." if trained else "."),
         flush=True,
     )
     if pending:

@@ -23,7 +23,7 @@ from mpt_sweep.store.states import Launch, State
 # What became of a local sweep's runs, by what became of its claim.
 _FATES: dict[Standing, tuple[State, str]] = {
     "held": ("queued", ""),
-    "released": ("stopped", "its sweep was stopped first"),
+    "released": ("stopped", "its sweep was stopped before it finished"),
     "dead": ("lost", "its sweep's process died"),
     "copied": ("missing", "this folder is a copy, and its sweep worked in the original"),
 }
