@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import time
 import zipfile
 from collections import Counter
@@ -118,6 +119,30 @@ def test_every_command_has_the_same_word_for_a_run(out, every_state, states, com
         assert {int(row["seed"]): row["status"] for row in csv.DictReader(file)} == every_state
     assert "1 missing, 1 queued, 1 running, 1 failed, 1 lost, 1 stopped, 1 unreadable" in printed
     assert f"STOPPED {trial(seed=5).name}" in command("status", out)
+
+
+def test_a_run_folder_under_another_name_is_the_same_run(out, states, command):
+    ask(out, 0, 1)
+    for seed, copy in enumerate((shutil.copytree, shutil.move)):
+        finish(out, seed)
+        copy(folder(out, seed).path, f"{folder(out, seed).path} copy")
+    assert states(out) == {0: "finished", 1: "finished"}
+    assert command("status", out).startswith("2 runs:")
+
+
+def test_the_report_names_a_memory_cap_that_leaves_no_room(project):
+    done = subprocess.run(
+        ["/bin/sh", "-c", 'ulimit -v 120000; exec "$0" -m mpt_sweep report .', project.python],
+        cwd=project.folder,
+        env=project.environment,
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    # OpenBLAS may be the first to run out, and then says so itself.
+    assert done.returncode == 1
+    assert "memory" in done.stderr.lower()
+    assert len(done.stderr.splitlines()) == 1
 
 
 def test_a_trained_run_keeps_its_figures_while_a_later_measurement_is_open(out, states, command):

@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 
 from mpt_sweep.errors import UserError, suggestion
+from mpt_sweep.host import memory_cap_hint
 from mpt_sweep.terminal import note
 
 # The module in this package that has the function of each name.
@@ -38,8 +39,6 @@ def main() -> int:
         note(f"error: {error}")
         return 1
     except (MemoryError, ImportError) as error:
-        from mpt_sweep.host import memory_cap_hint
-
         # Under a cap, a library that cannot be mapped shows as an ImportError.
         if not (hint := memory_cap_hint()) and isinstance(error, ImportError):
             raise
@@ -52,6 +51,9 @@ def main() -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
+    if first in ("forget", "report"):
+        # OpenBLAS reserves memory for every core as it loads, and hangs if a cap forbids that.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if first in _COMMANDS:
         command = getattr(import_module(f"mpt_sweep.cli.{_COMMANDS[first]}"), first)
         parser = argparse.ArgumentParser(

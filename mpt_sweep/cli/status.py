@@ -27,11 +27,18 @@ def status(parser: ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the same for a program to read")
     options = parser.parse_args(arguments)
     found, seen = sweep_state(absolute(options.dir))
-    if options.json:
-        print(json.dumps(_as_data(found.entries, seen), indent=1))
-    else:
-        print(_describe(found.entries, seen))
+    runs = _once_each(found.entries)
+    print(json.dumps(_as_data(runs, seen), indent=1) if options.json else _describe(runs, seen))
     return 0
+
+
+def _once_each(entries: Sequence[StoredRun]) -> list[StoredRun]:
+    """A run whose folder was copied under another name is one run, as it is in the report."""
+    runs: dict[str, StoredRun] = {}
+    for entry in entries:
+        if not runs.setdefault(entry.trial.name, entry).record and entry.record:
+            runs[entry.trial.name] = entry
+    return list(runs.values())
 
 
 def headline(runs: Sequence[StoredRun]) -> str:
