@@ -192,8 +192,9 @@ def test_hydras_own_flags_work(project):
     assert "experiment: mini, paper" in project.run("--help")
 
 
-@pytest.mark.parametrize("start", ["", "\ufeff"])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("start", "line_end"), [("", "\n"), ("", "\r\n"), ("\ufeff", "\r\n"), ("\ufeff---\n", "\n")]
+)
 def test_experiment_files_as_people_save_them(project, start, line_end):
     lines = ["# @package _global_", "lr: 1e-3", "out_dir: données", "hydra:", "  sweeper:"]
     lines += ["    params:", "      seed: 0,1,2"]

@@ -52,7 +52,7 @@ class Composed:
 
 
 class _Source(FileConfigSource):
-    """Hydra's own misses a `# @package` line after a byte-order mark, and makes numbers of text."""
+    """Hydra's own misses `# @package` after a byte-order mark or ---, and makes numbers of text."""
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -63,7 +63,7 @@ class _Source(FileConfigSource):
         except yaml.YAMLError as error:
             raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
         text = path.read_text("utf-8-sig")
-        result.header = self._get_header_dict(text)
+        result.header = self._get_header_dict(text.lstrip().removeprefix("---"))
         if self.provider != "main":
             package = result.header["package"] or config_path.rpartition("/")[0].replace("/", ".")
             parsed = OmegaConf.to_container(result.config)
