@@ -403,7 +403,7 @@ def test_the_papers_grid_and_recipe(tmp_path):
     grid = protocol.paper_grid()
     assert math.prod(map(len, grid.values())) == 1080
     assert (grid["seed"], grid["batch_size"]) == ([0, 1, 2, 3, 4], [64, 128, 256])
-    prior = {"name": "own", "target": "own.prior"}
+    prior = Component(name="own", target="own.prior")
     changed = {"optimizer": "adamw", "warmup": 5, "clip": 1, "prior": prior}
     store(tmp_path, [({"dataset": "mnist", "alpha": 5} | changed, 0.7)])
     assert {

@@ -46,12 +46,16 @@ class Workload:
 
 def check_here(workload: Workload, execution: Execution, expects_gpu: bool) -> Iterator[str]:
     """The lines of the answer, as they become known. Raises if no run could train here."""
-    machine = this_machine(execution.device, [workload.sample], expects_gpu=expects_gpu)
+
+    def sample(**changes: object) -> Trial:
+        # So long that it may not fall to the CPU, and too slow for random labels to derail it.
+        settings = workload.sample.run.settings.but(epochs=100_000, lr=1e-9, **changes)
+        return workload.sample.but(run=workload.sample.run.but(settings=settings))
+
+    machine = this_machine(execution.device, [sample()], expects_gpu=expects_gpu)
     device = next(iter(machine.gpus), "cpu")
-    # A tiny rate, so that random labels cannot make it diverge.
-    changes = {"batch_size": _BATCH_SIZE[device.partition(":")[0]], "lr": 1e-9, "epochs": 100_000}
-    run = workload.sample.run.but(settings=workload.sample.run.settings.but(**changes))
-    trials = [workload.sample.but(run=run)] * _RUNS_TO_FILL_A_CARD
+    trials = [sample(batch_size=_BATCH_SIZE[device.partition(":")[0]])] * _RUNS_TO_FILL_A_CARD
+    run = trials[0].run
     pack = Pack(tuple(trials[:1]), execution.threads or machine.cores)
     if machine.gpus:
         pack = allocate(trials, {run.name}, execution, machine).packs[0]
@@ -83,7 +87,7 @@ def check_here(workload: Workload, execution: Execution, expects_gpu: bool) -> I
     yield (
         f"The {plural(workload.runs, 'run')} of the grid would take {best:,.1f} to {worst:,.1f} "
         f"hours on {'one such card' if machine.gpus else 'these cores'}, with evaluation, if none "
-        "diverges. The less is for joint runs that learn early."
+        "diverges. The lower figure is for joint runs that learn early."
     )
 
 
