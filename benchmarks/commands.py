@@ -169,15 +169,16 @@ PARTS: dict[str, Callable[[Path, int], Rows]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS)[:-1])
-    names = parser.parse_args().parts
+    parser.add_argument("--usual-only", action="store_true", help="leave out ten times the size")
+    options = parser.parse_args()
     header("command", "usual size", "ten times")
-    for name in names:
+    for name in options.parts:
         columns = []
-        for scale in (1, 10):
+        for scale in (1,) if options.usual_only else (1, 10):
             with tempfile.TemporaryDirectory() as folder:
                 columns.append(dict(PARTS[name](Path(folder), scale)))
         for label, usual in columns[0].items():
-            row(label, usual, columns[1].get(label, ""))
+            row(label, usual, *(column.get(label, "") for column in columns[1:]))
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ def steps(
     alpha: float,
     batch: int,
     tuning: Tuning | None = None,
+    lr: float = 0.01,
 ) -> Iterator[None]:
     """Trains for as long as it is iterated."""
     device = next(network.parameters()).device
@@ -75,7 +76,7 @@ def steps(
     if tuning and tuning.compile:
         # max-autotune includes CUDA graphs.
         forward = torch.compile(network, mode="max-autotune" if on_gpu else None, dynamic=False)
-    optimiser = torch.optim.SGD(network.parameters(), 0.01, 0.9, fused=bool(tuning) or None)
+    optimiser = torch.optim.SGD(network.parameters(), lr, 0.9, fused=bool(tuning) or None)
 
     def batches() -> Iterator[tuple[Tensor, Tensor]]:
         if not tuning:

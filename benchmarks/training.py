@@ -33,6 +33,8 @@ from mpt_sweep.training.trainer import Trainer
 # Side, classes and training images.
 SHAPES = {"cifar10": (32, 10, 50_000), "cifar100": (32, 100, 50_000), "mnist": (28, 10, 60_000)}
 ALPHA, RUNS_ON_A_GPU = 6, 4
+# At the paper's rate, weights that began as `he` can diverge, which would end the timing.
+LR = 0.001
 AT_CHANCE, LEARNING = "mpt-sweep, at chance", "mpt-sweep, learning"
 
 
@@ -48,20 +50,20 @@ class OnDigits(WorkerDevice):
 
 def paper_run(shape: str, *overrides: str) -> Run:
     side, classes, count = SHAPES[shape]
-    [point] = compose([f"dataset={shape}", f"alpha={ALPHA}", *overrides]).points
+    [point] = compose([f"dataset={shape}", f"alpha={ALPHA}", f"lr={LR}", *overrides]).points
     size = {"height": side, "width": side, "classes": classes, "count": count}
     train = ImageSet(name=shape, split="train", fingerprint="", **size)
     return Run(settings=point.settings, train=train)
 
 
 def weights_that_have_begun_to_learn(shape: str, worker: WorkerDevice) -> dict[str, Tensor]:
-    """From `he` weights, which leave chance within a hundred steps and not after thousands."""
-    run = paper_run(shape, "model.init=he", "batch_size=32")
+    """From `he` weights, which leave chance after hundreds of steps and not thousands."""
+    run = paper_run(shape, "model.init=he", "batch_size=32", "clip=2", "lr=0.003")
     fast = Acceleration(hardware.has_bfloat16(worker.device), shortcuts=True)
     trainer, light_steps = Trainer(run.settings, worker.load(run.train), fast), 0
     while light_steps < 25:
         trainer.advance()
-        assert not trainer.done and trainer.step < 2000, "the network did not learn"
+        assert not trainer.done and trainer.step < 3000, "the network did not learn"
         light_steps = 0 if trainer.method.shortcut_unsafe else light_steps + 1
     print(f"{shape}: the prior images' weight stayed small after {trainer.step} steps.")
     return trainer.model.state_dict()
@@ -104,7 +106,7 @@ def stock_versions(
         for theirs, ours in zip(network.parameters(), weights.values(), strict=True):
             theirs.data.copy_(ours)
         case = (settings.loss.name, ALPHA, settings.batch_size)
-        versions[label] = stock.steps(network, images, labels, *case, tuning)
+        versions[label] = stock.steps(network, images, labels, *case, tuning, LR)
     return versions
 
 
