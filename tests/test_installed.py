@@ -17,7 +17,7 @@ from harness import ROOT, TINY, digit_images, save_class_folders
 from mpt_sweep.data import named
 from mpt_sweep.errors import UserError
 
-PAGE = (ROOT / "docs/own-work.md").read_text()
+PAGE = "".join((ROOT / "docs" / page).read_text() for page in ("own-work.md", "shipping.md"))
 NAMES = ["cat", "dög", "guinea pig", "=fish"]
 
 
