@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -15,9 +15,8 @@ from mpt_sweep import atomic
 from mpt_sweep.data.images import Images
 from mpt_sweep.data.repeats import image_digests
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.runs import ImageSet
+from mpt_sweep.specs.runs import ImageSet, Split
 
-Split = Literal["train", "test", "ood"]
 # Raise it when decoding changes, so that old cache entries are not taken for new ones.
 _DECODER = 2
 

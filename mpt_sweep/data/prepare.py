@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from mpt_sweep.data import depth, layouts, repeats, sources
-from mpt_sweep.data.cache import Cache, Split
+from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.files import some
 from mpt_sweep.data.images import Images, Shape, check_size
 from mpt_sweep.data.labels import Classes, hold_out
@@ -15,7 +15,7 @@ from mpt_sweep.data.parts import Source
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.catalogue import KNOWN_SETS
 from mpt_sweep.specs.requests import DataRequest, DatasetRequest
-from mpt_sweep.specs.runs import ImageSet
+from mpt_sweep.specs.runs import ImageSet, Split
 
 _MOST_CLASSES_SHOWN = 100
 

@@ -20,7 +20,13 @@ from mpt_sweep.evaluation.entry import build_detector
 from mpt_sweep.evaluation.features import outputs_of
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.evaluations import TRAIN_KEY, ChosenMeasurement, Evaluation, Values
+from mpt_sweep.specs.evaluations import (
+    TRAIN_KEY,
+    ChosenMeasurement,
+    Evaluation,
+    Values,
+    separation_key,
+)
 from mpt_sweep.specs.runs import ImageSet, Run
 
 
@@ -68,6 +74,8 @@ class Sets:
     train: Inputs
     test: Inputs
     ood: dict[str, Inputs]
+    validation: Inputs | None
+    validation_ood: dict[str, Inputs]
 
 
 @dataclass
@@ -126,15 +134,17 @@ class Evaluator:
     ) -> None:
         self._model, self._run, self._evaluation = model.eval(), run, evaluation
         self._stored, self._load, self._before_batch = stored, load, before_batch
-        self._ood_passes: dict[str, _Pass] = {}
+        self._inside_passes: dict[ImageSet, _Pass] = {}
+        self._ood_passes: dict[tuple[ImageSet, ImageSet], _Pass] = {}
         self._unfittable: set[str] = set()
         parts = (run.settings.model, *evaluation.detectors)
         self._batcher = Batcher(may_be_coupled=any(each.target for each in parts))
+        pairs = [(each.inside, ood) for each in evaluation.detections() for ood in each.outliers]
         self._scores = [
             score
             for score in evaluation.scores
             if evaluation.threshold_key(score) not in stored
-            or any(evaluation.ood_key(score, images) not in stored for images in evaluation.ood)
+            or any(separation_key(score, *pair) not in stored for pair in pairs)
         ]
 
     def measure(self) -> Iterator[None]:
@@ -149,30 +159,35 @@ class Evaluator:
         """The share of the training images that the network gets right."""
         return self._training_pass.accuracy
 
-    def test_accuracy(self, noise: float) -> float:
-        """The share of the test images that it gets right under this level of noise."""
+    def accuracy(self, images: ImageSet, noise: float) -> float:
+        """The share of the test or validation images that it gets right under this much noise."""
         if not noise:
-            return self._test_pass.accuracy
-        return self._pass(self._inputs(self._evaluation.test, noise), []).accuracy
+            return self._inside_pass(images).accuracy
+        return self._pass(self._inputs(images, noise), []).accuracy
 
     def threshold(self, score: Component) -> float:
-        """The highest value of the score that 95% of the test images reach."""
-        return scores.as_score(score.key, metrics.threshold_95(self._test_pass.scores[score.key]))
+        """The highest value of the score that 95% of the evaluation's `threshold_set` reach."""
+        values = self._inside_pass(self._evaluation.threshold_set).scores[score.key]
+        return scores.as_score(score.key, metrics.threshold_95(values))
 
-    def separation(self, score: Component, images: ImageSet) -> Values:
-        """How well the score tells the test set from these images."""
-        inside = self._test_pass.scores[score.key]
-        if images.fingerprint not in self._ood_passes:
-            asked = self._evaluation
-            lacking = [s for s in self._scores if asked.ood_key(s, images) not in self._stored]
-            self._ood_passes = {images.fingerprint: self._pass(self._inputs(images), lacking)}
-        return metrics.separation(inside, self._ood_passes[images.fingerprint].scores[score.key])
+    def separation(self, score: Component, inside: ImageSet, outside: ImageSet) -> Values:
+        """How well the score tells the test or validation images from a set of outliers."""
+        pair, values = (inside, outside), self._inside_pass(inside).scores[score.key]
+        if pair not in self._ood_passes:
+            lacking = [s for s in self._scores if separation_key(s, *pair) not in self._stored]
+            self._ood_passes = {pair: self._pass(self._inputs(outside), lacking)}
+        return metrics.separation(values, self._ood_passes[pair].scores[score.key])
 
     def apply(self, measurement: ChosenMeasurement) -> Values:
         """Call a user's measurement, and give its result as named numbers."""
         asked, measure = self._evaluation, build_measurement(measurement)
-        ood = {images.name: self._inputs(images) for images in asked.ood}
-        sets = Sets(self._inputs(self._run.train), self._inputs(asked.test), ood)
+        sets = Sets(
+            self._inputs(self._run.train),
+            self._inputs(asked.test),
+            {images.name: self._inputs(images) for images in asked.ood},
+            self._inputs(asked.validation) if asked.validation else None,
+            {images.name: self._inputs(images) for images in asked.validation_ood},
+        )
         streams.seed_global(streams.torch_seed("measurement"), self._device)
         # It may change the weights or modes, as test-time adaptation does, and others come after.
         weights = {name: each.clone() for name, each in self._model.state_dict().items()}
@@ -223,11 +238,13 @@ class Evaluator:
             self._model.eval()
         return _Pass(_share(right))
 
-    @cached_property
-    def _test_pass(self) -> _Pass:
-        if any(each.needs_fit for each in self._detectors.values()):
-            _ = self._training_pass
-        return self._pass(self._inputs(self._evaluation.test), self._scores)
+    def _inside_pass(self, images: ImageSet) -> _Pass:
+        """Over the test or the validation images."""
+        if images not in self._inside_passes:
+            if any(each.needs_fit for each in self._detectors.values()):
+                _ = self._training_pass
+            self._inside_passes[images] = self._pass(self._inputs(images), self._scores)
+        return self._inside_passes[images]
 
     def _pass(self, inputs: Inputs, asked: list[Component]) -> _Pass:
         """Accuracy and scores from one forward pass."""

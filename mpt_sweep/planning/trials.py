@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mpt_sweep.data.cache import Cache, Split
+from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.prepare import Preparer, check_names, dataset_name
 from mpt_sweep.errors import MissingData
 from mpt_sweep.models.entry import Network
@@ -11,7 +11,7 @@ from mpt_sweep.planning.points import Point
 from mpt_sweep.specs.catalogue import KNOWN_SETS
 from mpt_sweep.specs.evaluations import Evaluation, Trial, merge_evaluations
 from mpt_sweep.specs.requests import DataRequest, Execution
-from mpt_sweep.specs.runs import ImageSet, Run
+from mpt_sweep.specs.runs import ImageSet, Run, Split
 
 
 @dataclass

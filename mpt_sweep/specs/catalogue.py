@@ -39,8 +39,8 @@ KNOWN_SETS = {
 
 
 def official_count(name: str, split: str) -> int | None:
-    """How many images the whole set has in `train`, `test` or `ood` (both together)."""
+    """How many images the whole set has in `train`, `test` or `ood` (both together), if known."""
     known = KNOWN_SETS.get(name)
     if known is None or known.torchvision is None:
         return None
-    return {"train": known.train, "test": known.test, "ood": known.train + known.test}[split]
+    return {"train": known.train, "test": known.test, "ood": known.train + known.test}.get(split)

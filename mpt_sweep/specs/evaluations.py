@@ -46,9 +46,9 @@ class Subject(Protocol):
     """A trained network with its data, of which measurements ask their questions."""
 
     def training_accuracy(self) -> float: ...
-    def test_accuracy(self, noise: float) -> float: ...
+    def accuracy(self, images: ImageSet, noise: float) -> float: ...
     def threshold(self, score: Component) -> float: ...
-    def separation(self, score: Component, images: ImageSet) -> Values: ...
+    def separation(self, score: Component, inside: ImageSet, outside: ImageSet) -> Values: ...
     def apply(self, measurement: ChosenMeasurement) -> Values: ...
 
 
@@ -86,30 +86,42 @@ def _with_mean(name: str, parts: Mapping[str, float | None], mean_name: str = ""
 
 
 class Accuracy(Measurement):
-    """The share of the training and of the test images that the final weights get right."""
+    """The share of the training, validation and test images that the final weights get right."""
+
+    def _judged_sets(self) -> dict[str, ImageSet]:
+        asked = self.evaluation
+        sets = {"validation_accuracy": asked.validation, "test_accuracy": asked.test}
+        return {name: images for name, images in sets.items() if images}
 
     def computations(self) -> Computations:
         yield TRAIN_KEY, lambda subject: {"accuracy": subject.training_accuracy()}
-        yield self.evaluation.accuracy_key(), partial(_test_accuracy, 0.0)
+        for images in self._judged_sets().values():
+            yield _accuracy_key(images), partial(_accuracy, images, 0.0)
 
     def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
-        keys = {"train_accuracy": TRAIN_KEY, "test_accuracy": self.evaluation.accuracy_key()}
+        keys = {name: _accuracy_key(images) for name, images in self._judged_sets().items()}
+        keys = {"train_accuracy": TRAIN_KEY} | keys
         return {name: stored[key]["accuracy"] for name, key in keys.items() if key in stored}
 
     def scales(self, labels: Labels) -> dict[str, Scale]:
-        return {"train_accuracy": Scale(), "test_accuracy": Scale()}
+        return dict.fromkeys(("train_accuracy", *self._judged_sets()), Scale())
 
 
-def _test_accuracy(noise: float, subject: Subject) -> Values:
-    return {"accuracy": subject.test_accuracy(noise)}
+def _accuracy_key(images: ImageSet, noise: float = 0.0) -> str:
+    return f"{images.fingerprint}/noise={float(noise)}"
+
+
+def _accuracy(images: ImageSet, noise: float, subject: Subject) -> Values:
+    return {"accuracy": subject.accuracy(images, noise)}
 
 
 class NoiseRobustness(Measurement):
     """Test accuracy under each level of uniform noise, and its mean over the levels."""
 
     def computations(self) -> Computations:
-        for level in self.evaluation.noise_levels:
-            yield self.evaluation.accuracy_key(level), partial(_test_accuracy, level)
+        asked = self.evaluation
+        for level in asked.noise_levels:
+            yield asked.accuracy_key(level), partial(_accuracy, asked.test, level)
 
     def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
         parts = {
@@ -136,37 +148,62 @@ def current_revision(detector: Component) -> int:
     return _REVISIONS.get(package or detector.name, 0)
 
 
-class OodDetection(Measurement):
-    """How well each score tells the test set from each OOD set, and its threshold."""
+class Thresholds(Measurement):
+    """The value of each score below which prediction calls an image OOD. They are no figures."""
 
     def computations(self) -> Computations:
         def threshold(score: Component, subject: Subject) -> Values:
             return {"threshold": subject.threshold(score)}
 
-        def separation(score: Component, images: ImageSet, subject: Subject) -> Values:
-            return subject.separation(score, images)
-
-        asked = self.evaluation
-        for score in asked.scores:
-            yield asked.threshold_key(score), partial(threshold, score)
-        # Set by set, since one pass over a set serves all its scores.
-        for images in asked.ood:
-            for score in asked.scores:
-                yield asked.ood_key(score, images), partial(separation, score, images)
+        for score in self.evaluation.scores:
+            yield self.evaluation.threshold_key(score), partial(threshold, score)
 
     def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
-        asked, figures = self.evaluation, Values()
-        for score in asked.scores:
-            found = {each.name: stored.get(asked.ood_key(score, each), {}) for each in asked.ood}
+        return {}
+
+    def scales(self, labels: Labels) -> dict[str, Scale]:
+        return {}
+
+
+def separation_key(score: Component, inside: ImageSet, outside: ImageSet) -> str:
+    """Where a record keeps how well a score tells two sets apart."""
+    return f"{inside.fingerprint}/{score.key}/{outside.fingerprint}"
+
+
+@dataclass(frozen=True)
+class OodDetection(Measurement):
+    """How well each score tells the images `inside` from each of the sets of `outliers`."""
+
+    inside: ImageSet
+    outliers: tuple[ImageSet, ...]
+    # What the names of its figures start with.
+    prefix: str = ""
+
+    def computations(self) -> Computations:
+        def separation(score: Component, images: ImageSet, subject: Subject) -> Values:
+            return subject.separation(score, self.inside, images)
+
+        # Set by set, since one pass over a set serves all its scores.
+        for images in self.outliers:
+            for score in self.evaluation.scores:
+                yield separation_key(score, self.inside, images), partial(separation, score, images)
+
+    def _name(self, metric: str, score: Component, labels: Labels) -> str:
+        return f"{self.prefix}{metric}_{labels.get(score.key, score.name)}"
+
+    def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
+        figures = Values()
+        for score in self.evaluation.scores:
+            keys = {each.name: separation_key(score, self.inside, each) for each in self.outliers}
             for metric in _OOD_METRICS:
-                parts = {name: values.get(metric) for name, values in found.items()}
-                figures |= _with_mean(f"{metric}_{labels.get(score.key, score.name)}", parts)
+                parts = {name: stored.get(key, {}).get(metric) for name, key in keys.items()}
+                figures |= _with_mean(self._name(metric, score, labels), parts)
         return figures
 
     def scales(self, labels: Labels) -> dict[str, Scale]:
         return {
-            f"{metric}_{labels.get(score.key, score.name)}": scale
-            for score in (self.evaluation.scores if self.evaluation.ood else ())
+            self._name(metric, score, labels): scale
+            for score in (self.evaluation.scores if self.outliers else ())
             for metric, scale in _OOD_METRICS.items()
         }
 
@@ -180,8 +217,9 @@ class Chosen(Measurement):
     @cached_property
     def key(self) -> str:
         # It may look at any of the sets, and they may have been given other names.
-        sets = [(each.name, each.fingerprint) for each in self.evaluation.ood]
-        return f"{self.evaluation.test.fingerprint}/measurement={self.chosen.key}/{digest(sets, 8)}"
+        asked = self.evaluation
+        sets = [(each.name, each.fingerprint) for each in (*asked.ood, *asked.validation_sets)]
+        return f"{asked.test.fingerprint}/measurement={self.chosen.key}/{digest(sets, 8)}"
 
     def computations(self) -> Computations:
         yield self.key, lambda subject: subject.apply(self.chosen)
@@ -199,14 +237,17 @@ class Chosen(Measurement):
 _FIXED_COLUMNS = (
     "run status state evaluated at_chance detectors cause folder hardware trained_in made_by "
     "train_data test_data ood ood_fit ood_data noise_levels diverged_at_step runs_on_device "
-    "train_accuracy test_accuracy noise_auc noise_accuracy train_seconds evaluation_seconds"
+    "train_accuracy test_accuracy noise_auc noise_accuracy train_seconds evaluation_seconds "
+    "validation_accuracy validation_data validation_ood validation_ood_data"
 )
 
 
 def is_reserved_column(name: str) -> bool:
     """Whether a chosen measurement of this name would clash with a column of runs.csv."""
     is_setting = name.partition(".")[0] in Training.model_fields
-    is_ood = name.startswith(tuple(f"{metric}_" for metric in _OOD_METRICS))
+    is_ood = name.removeprefix("validation_").startswith(
+        tuple(f"{metric}_" for metric in _OOD_METRICS)
+    )
     return is_setting or is_ood or "@" in name or name in _FIXED_COLUMNS.split()
 
 
@@ -219,6 +260,23 @@ class Evaluation(Spec):
     noise_levels: tuple[float, ...]
     detectors: tuple[Component, ...] = ()
     chosen: tuple[ChosenMeasurement, ...] = ()
+    # The images and outliers on which choices are made, so that the test images steer none.
+    validation: ImageSet | None = None
+    validation_ood: tuple[ImageSet, ...] = ()
+
+    @property
+    def validation_sets(self) -> tuple[ImageSet, ...]:
+        """The validation images, if there are any, and then their outliers."""
+        return (self.validation, *self.validation_ood) if self.validation else ()
+
+    @property
+    def image_sets(self) -> tuple[ImageSet, ...]:
+        return self.test, *self.ood, *self.validation_sets
+
+    @property
+    def threshold_set(self) -> ImageSet:
+        """The images that set the thresholds: those for validation, or else the test images."""
+        return self.validation or self.test
 
     @cached_property
     def scores(self) -> tuple[Component, ...]:
@@ -232,20 +290,27 @@ class Evaluation(Spec):
 
     def accuracy_key(self, noise: float = 0.0) -> str:
         """Where a record keeps the test accuracy under this much noise."""
-        return f"{self.test.fingerprint}/noise={float(noise)}"
+        return _accuracy_key(self.test, noise)
 
     def threshold_key(self, score: Component) -> str:
-        """Where a record keeps the value of this score that 95% of the test images reach."""
-        return f"{self.test.fingerprint}/{score.key}"
+        """Where a record keeps the value of this score that 95% of `threshold_set` reach."""
+        return f"{self.threshold_set.fingerprint}/{score.key}"
 
     def ood_key(self, score: Component, images: ImageSet) -> str:
         """Where a record keeps how well this score tells these images from the test set."""
-        return f"{self.threshold_key(score)}/{images.fingerprint}"
+        return separation_key(score, self.test, images)
+
+    def detections(self) -> list[OodDetection]:
+        """OOD detection on the test images and, if there are any, on the validation images."""
+        found = [OodDetection(self, self.test, self.ood)]
+        if self.validation:
+            found.append(OodDetection(self, self.validation, self.validation_ood, "validation_"))
+        return found
 
     def measurements(self) -> list[Measurement]:
-        """The paper's three measurements, then the chosen ones."""
-        chosen = [Chosen(self, each) for each in self.chosen]
-        return [Accuracy(self), NoiseRobustness(self), OodDetection(self), *chosen]
+        """The paper's three measurements with the thresholds, then the chosen ones."""
+        usual = [Accuracy(self), NoiseRobustness(self), Thresholds(self), *self.detections()]
+        return [*usual, *(Chosen(self, each) for each in self.chosen)]
 
     @cached_property
     def keys(self) -> frozenset[str]:
@@ -301,8 +366,13 @@ class Trial(Spec):
 
     @property
     def image_sets(self) -> list[ImageSet]:
-        evaluated = (images for each in self.evaluations for images in (each.test, *each.ood))
+        evaluated = (images for each in self.evaluations for images in each.image_sets)
         return list(dict.fromkeys((self.run.train, *evaluated)))
+
+    @property
+    def validation(self) -> ImageSet | None:
+        """The images whose accuracy is followed during training."""
+        return next(filter(None, (each.validation for each in reversed(self.evaluations))), None)
 
     @property
     def components(self) -> list[Component]:

@@ -12,6 +12,7 @@ from mpt_sweep.specs.catalogue import official_count
 from mpt_sweep.specs.components import Component
 
 OodFit = Literal["resize", "pad", "keep"]
+Split = Literal["train", "validation", "test", "ood"]
 
 AXES = ("dataset", "loss", "alpha", "batch_size", "seed")
 DEMO_NOTICE = "digits is the quick demo (8×8 images, a small network), not the paper's experiment."
@@ -84,7 +85,7 @@ class ImageSet(Spec):
     """Prepared images. The fingerprint covers every pixel and label, and names the cache file."""
 
     name: Line
-    split: Literal["train", "test", "ood"]
+    split: Split
     count: int
     height: int
     width: int
@@ -92,6 +93,8 @@ class ImageSet(Spec):
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
     # The bits in use in a training set's 16-bit files, by which prediction scales them too.
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
+    # How many more images a training set had before they were held out for validation.
+    held_out: int = 0
 
     @property
     def size(self) -> tuple[int, int]:
@@ -101,7 +104,7 @@ class ImageSet(Spec):
     def subset_of(self) -> int | None:
         """The size of the official set, if this one differs from it."""
         whole = official_count(self.name, self.split)
-        return None if whole == self.count else whole
+        return None if whole == self.count + self.held_out else whole
 
     def __str__(self) -> str:
         of = f" of {self.subset_of:,}" if self.subset_of else ""
