@@ -26,10 +26,12 @@ crop: 0             # pixels of padding before a random crop
 flip: false
 prior_ratio: 1      # prior images per real image, for the joint losses
 precision: auto     # bf16 where the hardware has it; or bf16, fp32
+validation: auto    # the data's own split, if any; or a share of each class to hold out; 0 for none
 
 # Evaluation. A change here reuses the stored weights.
 ood: null           # a list of names or paths; null takes dataset.ood
 extra_ood: []       # added to that list
+validation_ood: []  # outliers to tune on, which are not among those judged
 ood_fit: resize     # or pad, keep
 noise_levels: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
 

@@ -44,22 +44,29 @@ def training_flops(run: Run) -> float:
 
 
 def evaluation_flops(trial: Trial) -> float:
-    """A pass over the training set, the test set at each level of noise, and each OOD set."""
+    """A pass over each set, and one more over the test set at each level of noise."""
     images = trial.run.train.count + sum(
-        each.test.count * (1 + len(each.noise_levels)) + sum(ood.count for ood in each.ood)
+        each.test.count * len(each.noise_levels) + sum(images.count for images in each.image_sets)
         for each in trial.evaluations
     )
     return forward_flops(trial.run) * images
 
 
-def _training_seconds(run: Run, rate: float = _BFLOAT16_RATE) -> float:
-    return training_flops(run) / rate + steps(run) * SECONDS_PER_STEP
+def curve_flops(trial: Trial) -> float:
+    """A pass over the validation set after each epoch."""
+    images = trial.validation.count if trial.validation else 0
+    return forward_flops(trial.run) * images * trial.run.settings.epochs
+
+
+def _training_seconds(trial: Trial, rate: float = _BFLOAT16_RATE) -> float:
+    flops = training_flops(trial.run) + curve_flops(trial)
+    return flops / rate + steps(trial.run) * SECONDS_PER_STEP
 
 
 def core_seconds(trial: Trial) -> float:
     """The weight by which trials are balanced: a rough time on a fast core, on every machine."""
     # Evaluation is in float32, at about half the rate.
-    return _training_seconds(trial.run) + 2 * evaluation_flops(trial) / _BFLOAT16_RATE
+    return _training_seconds(trial) + 2 * evaluation_flops(trial) / _BFLOAT16_RATE
 
 
 def core_seconds_here(trial: Trial) -> float:
@@ -67,11 +74,11 @@ def core_seconds_here(trial: Trial) -> float:
     if host.has_bfloat16() and trial.run.settings.precision != "fp32":
         return core_seconds(trial)
     rate = _AVX512_RATE if host.has_avx512() else _AVX2_RATE
-    return _training_seconds(trial.run, rate) + evaluation_flops(trial) / rate
+    return _training_seconds(trial, rate) + evaluation_flops(trial) / rate
 
 
 def training_share(trial: Trial) -> float:
-    return _training_seconds(trial.run) / core_seconds(trial)
+    return _training_seconds(trial) / core_seconds(trial)
 
 
 def step_bytes(run: Run) -> float:

@@ -5,7 +5,7 @@ from PIL import Image
 
 from harness import digit_images
 from mpt_sweep.data.cache import Cache
-from mpt_sweep.data.prepare import Preparer
+from mpt_sweep.data.prepare import Preparer, check_names
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.requests import DataRequest
 
@@ -21,7 +21,8 @@ class Prepare:
         self.folder = folder
         (folder / "data").mkdir()
 
-    def __call__(self, ood=(), ood_fit="resize", **dataset):
+    def __call__(self, ood=(), ood_fit="resize", validation="auto", validation_ood=(), **dataset):
+        """Gives the training, test and OOD sets, and keeps those for validation as attributes."""
         request = DataRequest(
             data_dir=self.folder / "data",
             dataset=dataset,
@@ -29,21 +30,28 @@ class Prepare:
             extra_ood=(),
             ood_fit=ood_fit,
             noise_levels=(),
+            validation=validation,
+            validation_ood=[str(entry) for entry in validation_ood],
         )
         cold, warm = self._attempt(request), self._attempt(request)
         assert str(cold).partition("unreadable-")[0] == str(warm).partition("unreadable-")[0]
         if isinstance(cold, UserError):
             assert len(str(cold)) < 5000
             raise cold
-        self.described, notes = cold
+        self.described, for_validation, notes = cold
         self.notes = "\n".join(notes).replace(f"{self.folder}/", "")
-        return [Cache(self.folder / "cache").load(each) for each in self.described]
+        load = Cache(self.folder / "cache").load
+        self.validation, *self.validation_ood = (each and load(each) for each in for_validation)
+        return list(map(load, self.described))
 
     def _attempt(self, request):
         preparer = Preparer(Cache(self.folder / "cache"))
         try:
-            train, test = preparer.train_and_test(request)
-            return [train, test, *preparer.ood(request, train, test)], preparer.notes
+            check_names(request)
+            splits = preparer.splits(request)
+            ood = preparer.ood(request, splits)
+            for_validation = [splits.validation, *preparer.validation_ood(request, splits, ood)]
+            return [splits.train, splits.test, *ood], for_validation, preparer.notes
         except UserError as error:
             return error
 

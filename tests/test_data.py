@@ -324,7 +324,8 @@ def test_all_splits_in_one_npz_or_in_npy_files(prepare, tmp_path, images, labels
     for path in (*paths, tmp_path / "all.npz"):
         assert list(map(contents, prepare(path=path))) == truth[:2]
         assert re.search(r"tests on \S*test", prepare.notes)
-        assert re.search(r"val\S* is not used", prepare.notes)
+        assert re.search(r"validates on \S*val", prepare.notes)
+        assert contents(prepare.validation) == truth[2]
     np.savez(tmp_path / "own.npz", images=COLOUR, labels=LABELS)
     ood = [tmp_path / "all.npz", tmp_path / f"data/{images.format('val')}.npy"]
     found = prepare(ood, path=tmp_path / "own.npz")[2:]

@@ -1,5 +1,6 @@
 path: ???           # a folder of classes or of splits, a table of labels, an .npz or an .npy
 test_path: null     # null finds the test split from the path
+validation_path: null  # null finds the validation split from the path, if there is one
 name: null          # null takes the last part of the path
 size: null          # side in pixels; null is 32 for image files and leaves arrays as they are
 holdout: 0.2        # the share of each class to test on, if there is no test split

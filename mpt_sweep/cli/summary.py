@@ -15,7 +15,13 @@ from mpt_sweep.store.reading import names_in
 from mpt_sweep.store.states import Backlog, StoredRun
 from mpt_sweep.terminal import columns, duration, plural
 
-_METRICS = {"train_accuracy": "train acc", "test_accuracy": "test acc", "noise_auc": "noise AUC"}
+_METRICS = {
+    "train_accuracy": "train acc",
+    "validation_accuracy": "val acc",
+    "test_accuracy": "test acc",
+    "noise_auc": "noise AUC",
+}
+_AUROCS = {"auroc": "AUROC", "validation_auroc": "val AUROC"}
 _MOST_ROWS = 60
 _MOST_FAILURES = 20
 
@@ -50,13 +56,14 @@ def dry_run(backlog: Backlog, out_dir: Path) -> tuple[str, list[Trial]]:
     }
     pending = [entry for entry in backlog.pending if entry.trial.run.settings.name not in stored]
     work = {entry.trial.name: _next_step(entry) for entry in pending}
-    rows, flops = varying_settings([trial.run.settings for trial in trials]), 0.0
+    rows, flops = _labels(trials), 0.0
     for row, entry in zip(rows, backlog.entries, strict=True):
         run, step = entry.trial.run, work.get(entry.trial.name)
         row["state"] = "(data not checked)" if run.settings.name in stored else entry.state
         row["work"] = step or "done"
-        row["PFLOP"] = f"{cost.training_flops(run) / 1e15:.3g}"
-        flops += cost.training_flops(run) if step in ("to train", "to resume") else 0
+        training = cost.training_flops(run) + cost.curve_flops(entry.trial)
+        row["PFLOP"] = f"{training / 1e15:.3g}"
+        flops += training if step in ("to train", "to resume") else 0
     petaflop = f"{flops / 1e15:,.0f}" if flops >= 1e17 else f"{flops / 1e15:.3g}"
     lines = [
         _table(rows),
@@ -95,10 +102,28 @@ def causes(entries: Sequence[StoredRun]) -> list[str]:
     ]
 
 
+def _heading(figure: str) -> str | None:
+    """None for a figure that the table leaves to the report."""
+    for start, shown in _AUROCS.items():
+        if figure.startswith(f"{start}_"):
+            return f"{shown} {figure.removeprefix(f'{start}_')}"
+    return _METRICS.get(figure)
+
+
+def _labels(trials: Sequence[Trial]) -> list[dict[str, str]]:
+    """What tells the runs apart, which may be only how many images they hold out."""
+    labels = varying_settings([trial.run.settings for trial in trials])
+    held = {(trial.run.settings.dataset, trial.run.train.held_out) for trial in trials}
+    if len(held) > len(dict(held)):
+        for label, trial in zip(labels, trials, strict=True):
+            label["held_out"] = str(trial.run.train.held_out)
+    return labels
+
+
 def results(entries: Sequence[StoredRun]) -> str:
     """A table of the runs' states and headline figures, and the causes of any gaps."""
     rows, states = [], Counter[str]()
-    labels = varying_settings([entry.trial.run.settings for entry in entries])
+    labels = _labels([entry.trial for entry in entries])
     # What all runs share is said once, which keeps the table narrow.
     shared = {k: v for k, v in labels[0].items() if all(label[k] == v for label in labels)}
     labels = [{k: v for k, v in label.items() if k not in shared} for label in labels]
@@ -109,11 +134,7 @@ def results(entries: Sequence[StoredRun]) -> str:
         for number, evaluation in enumerate(entry.trial.evaluations, 1):
             figures = entry.record.headline(evaluation) if entry.record else {}
             stuck = entry.record and entry.record.at_chance(figures.get("test_accuracy", 1))
-            metrics = {
-                _METRICS.get(name, name.replace("auroc_", "AUROC ")): value
-                for name, value in figures.items()
-                if name in _METRICS or name.startswith("auroc_")
-            }
+            metrics = {shown: value for name, value in figures.items() if (shown := _heading(name))}
             which = {"evaluation": f"{number} ({evaluation.ood_fit})"} if several else {}
             rows.append((label | which, state + (" (at chance)" if stuck else ""), metrics))
     heading = " ".join(f"{key}={value}" for key, value in shared.items())

@@ -26,10 +26,11 @@ class Summary(NamedTuple):
 
     class_names: tuple[str, ...]
     bit_depth: int | None
+    absent_classes: tuple[str, ...]
     digests: np.ndarray
 
 
-_INDEX = TypeAdapter(list[tuple[ImageSet, tuple[str, ...], int | None]])
+_INDEX = TypeAdapter(list[tuple[ImageSet, tuple[str, ...], int | None, tuple[str, ...]]])
 
 
 def _fingerprint(images: Images) -> str:
@@ -65,7 +66,8 @@ class Cache:
             with atomic.replacing(index.with_suffix(".digests.npz")) as file:
                 np.savez(file, *(summary.digests for summary in summaries))
             entries = [
-                (i, s.class_names, s.bit_depth) for i, s in zip(made, summaries, strict=True)
+                (images, each.class_names, each.bit_depth, each.absent_classes)
+                for images, each in zip(made, summaries, strict=True)
             ]
             atomic.write(index, _INDEX.dump_json(entries))
         return made
@@ -75,11 +77,11 @@ class Cache:
         try:
             entries = _INDEX.validate_json(index.read_bytes())
             with np.load(index.with_suffix(".digests.npz")) as digests:
-                for (images, names, depth), key in zip(entries, digests.files, strict=True):
-                    self.summaries[images] = Summary(names, depth, digests[key])
+                for (images, names, depth, absent), key in zip(entries, digests.files, strict=True):
+                    self.summaries[images] = Summary(names, depth, absent, digests[key])
         except (OSError, ValueError, EOFError, BadZipFile):
             return []
-        known = [images for images, _, _ in entries]
+        known = [images for images, *_ in entries]
         return known if all(path.exists() for each in known for path in self._files(each)) else []
 
     def _put(self, name: str, split: Split, images: Images) -> ImageSet:
@@ -94,9 +96,12 @@ class Cache:
             fingerprint=_fingerprint(images),
             # On other splits it would change the protocol of evaluations that are already stored.
             bit_depth=images.bit_depth if split == "train" else None,
+            held_out=images.held_out,
         )
+        present = set(images.labels.tolist())
+        absent = tuple(name for at, name in enumerate(images.class_names) if at not in present)
         digests = image_digests(images.pixels)
-        self.summaries[described] = Summary(images.class_names, images.bit_depth, digests)
+        self.summaries[described] = Summary(images.class_names, images.bit_depth, absent, digests)
         if not self.read_only:
             self.folder.mkdir(parents=True, exist_ok=True)
             arrays = (images.pixels, images.labels, np.array(images.class_names, str))

@@ -28,6 +28,8 @@ class Images:
     # The highest value in each 16-bit file, and how many bits were taken to be in use.
     peaks: Mapping[str, int] = field(default_factory=dict)
     bit_depth: int | None = None
+    # How many images were taken from a training set for validation.
+    held_out: int = 0
 
     @classmethod
     def unlabelled(cls, pixels: np.ndarray) -> Self:

@@ -1,4 +1,4 @@
-"""Gives the splits of a set one list of classes, and holds out a test split where there is none."""
+"""Gives the splits of a set one list of classes, and holds out the splits that it lacks."""
 
 from dataclasses import replace
 
@@ -89,14 +89,34 @@ def _first_label(images: Images, otherwise: int) -> int:
     return 1 if images.labels.max() == len(images.class_names) else otherwise
 
 
-def hold_out(source: object, images: Images, share: float, seed: int) -> tuple[Images, Images]:
-    """Split off `share` of each class, leaving at least one image on each side."""
+def held_count(count: int, share: float) -> int:
+    """How many of a class's images are held out: at least one, but never the last."""
+    return max(min(max(round(share * count), 1), count - 1), 0)
+
+
+def _hold_out(images: Images, share: float, seed: int) -> tuple[Images, Images]:
     random = np.random.default_rng(seed)
     held = np.zeros(len(images.labels), bool)
-    for label, name in enumerate(images.class_names):
+    for label in range(len(images.class_names)):
         members = np.flatnonzero(images.labels == label)
-        if len(members) < 2:
-            raise UserError(f"{source}: class {brief(name)} needs two images, to test on one")
-        count = min(max(round(share * len(members)), 1), len(members) - 1)
-        held[random.permutation(members)[:count]] = True
+        held[random.permutation(members)[: held_count(len(members), share)]] = True
     return images.take(~held), images.take(held)
+
+
+def hold_out_test(source: object, images: Images, share: float, seed: int) -> tuple[Images, Images]:
+    """Split off `share` of each class, leaving at least one image on each side."""
+    counts = np.bincount(images.labels, minlength=len(images.class_names))
+    if (counts < 2).any():
+        name = images.class_names[(counts < 2).argmax()]
+        raise UserError(f"{source}: class {brief(name)} needs two images, to test on one")
+    return _hold_out(images, share, seed)
+
+
+def hold_out_validation(
+    source: object, images: Images, share: float, seed: int
+) -> tuple[Images, Images]:
+    """Split off `share` of each class that has more than one image."""
+    train, validation = _hold_out(images, share, seed)
+    if not len(validation.labels):
+        raise UserError(f"{source}: no class has two training images, to validate on one")
+    return replace(train, held_out=len(validation.labels)), validation

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from mpt_sweep.data.files import (
     without_split,
     words,
 )
-from mpt_sweep.data.parts import Part, Source
+from mpt_sweep.data.parts import Candidate, Part, Source
 from mpt_sweep.data.tables import Entry, NoImages, Table
 from mpt_sweep.errors import MissingData, UserError
 from mpt_sweep.specs.requests import DatasetRequest
@@ -42,20 +42,28 @@ def name_of(path: Path) -> str:
 
 
 def labelled_set(dataset: DatasetRequest) -> Source:
-    """The part `train` and, if the set has a labelled test or validation split, the part `test`."""
+    """The part `train` and, if the set has a labelled test or validation split, the part `test`.
+
+    A validation split that is not needed for testing is offered for validation.
+    """
     assert dataset.path
     search = _Search(dataset)
     found = search.training(dataset.path)
+    source, others = Source({"train": found.train}, search.notes), list(found.others)
     if dataset.test_path:
-        return Source({"train": found.train, "test": search.stated_test(found)}, search.notes)
-    source = Source({"train": found.train}, search.notes)
-    for other in found.others:
-        if "test" in source.parts:
-            search.notes.append(f"{other.origin} is not used.")
-        elif part := other.locate():
+        source.parts["test"] = search.stated(dataset.test_path, "test", found)
+        others = [other for other in others if other.split == "val"]
+    if path := dataset.validation_path:
+        stated = search.stated(path, "val", found)
+        source.for_validation.append(Candidate(str(path), "val", lambda: stated))
+        others = [other for other in others if other.split != "val"]
+    while others and "test" not in source.parts:
+        if part := (other := others.pop(0)).locate():
             source.parts["test"] = part
         else:
             search.notes.append(f"{other.origin} has no labelled images, so it is not used.")
+    search.notes.extend(f"{other.origin} is not used." for other in others if other.split != "val")
+    source.for_validation += [other for other in others if other.split == "val"] + found.never_test
     return source
 
 
@@ -126,20 +134,14 @@ def _labelled(split: ArraySplit) -> Part:
 
 
 @dataclass(frozen=True)
-class _Other:
-    """A split besides the training one. `locate` gives None if it has no labels."""
-
-    origin: str
-    locate: Callable[[], Part | None]
-
-
-@dataclass(frozen=True)
 class _Found:
     train: Part
     # In the order in which they are tried as the test split.
-    others: list[_Other]
+    others: list[Candidate]
     # The training split's classes, if folders name them.
     classes: Collection[str] = ()
+    # Validation splits that do not stand in for a missing test split.
+    never_test: list[Candidate] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -158,19 +160,18 @@ class _Search:
             return self._from_table(self._table(path, Folder(path.parent)), Folder(path.parent))
         return self._from_arrays(path)
 
-    def stated_test(self, found: _Found) -> Part:
-        """The split that `dataset.test_path` names."""
-        path = self.dataset.test_path
-        assert path
+    def stated(self, path: Path, split: SplitName, found: _Found) -> Part:
+        """The split that `dataset.test_path` or `dataset.validation_path` names."""
         _check_exists(path)
         if path.is_dir():
             part = self._test_folder(Folder(path), found.classes)
         elif is_table(path.name):
-            part = self._test_table(path, Folder(path.parent))
+            part = self._test_table(path, Folder(path.parent), split)
         else:
-            part = labelled_arrays(path, "test")
+            part = labelled_arrays(path, split)
         if part is None:
-            raise UserError(f"dataset.test_path={path} has no labelled images")
+            setting = "test_path" if split == "test" else "validation_path"
+            raise UserError(f"dataset.{setting}={path} has no labelled images")
         return part
 
     # Arrays
@@ -184,18 +185,28 @@ class _Search:
             raise UserError(f"{path} has no training split, only {some(list(splits))}")
         train = _labelled(own or splits.popitem()[1])
         others = [
-            _Other(str(each.images), partial(self._test_arrays, each))
-            for each in map(splits.__getitem__, sorted(splits, key=split_order))
+            Candidate(str(splits[split].images), split, partial(self._test_arrays, splits[split]))
+            for split in sorted(splits, key=split_order)
         ]
-        twin = path.with_name(re.sub(r"(^|_)train\.npz$", r"\1test.npz", path.name))
-        if twin != path and twin.exists():
-            others.insert(
-                0, _Other(str(twin), lambda: self._test_arrays(_arrays_for(twin, "test")))
-            )
-        elif not (others or self.dataset.test_path) and split_in(path.stem) == "train":
-            for other in _twins(path, Folder(path.parent)):
-                self.notes.append(f"{other} is not used; to test on it, give dataset.test_path.")
-        return _Found(train, others)
+        test, validation = self._npz_beside(path, "test"), self._npz_beside(path, "val")
+        if not (test or others or self.dataset.test_path) and split_in(path.stem) == "train":
+            for other in map(str, _twins(path, Folder(path.parent))):
+                if not any(other == each.origin for each in validation):
+                    self.notes.append(
+                        f"{other} is not used; to test on it, give dataset.test_path."
+                    )
+        return _Found(train, test + others, never_test=validation)
+
+    def _npz_beside(self, path: Path, split: SplitName) -> list[Candidate]:
+        """Such as `pets_test.npz`, beside `pets_train.npz`."""
+        spellings = [split] if split == "test" else ["val", "valid", "validation"]
+        names = (re.sub(r"(^|_)train\.npz$", rf"\1{word}.npz", path.name) for word in spellings)
+
+        def locate(twin: Path) -> Part | None:
+            return self._test_arrays(_arrays_for(twin, split))
+
+        twins = [twin for twin in map(path.with_name, names) if twin != path and twin.exists()]
+        return [Candidate(str(twin), split, partial(locate, twin)) for twin in twins]
 
     def _test_arrays(self, split: ArraySplit) -> Part | None:
         return _labelled(split) if split.labels else None
@@ -226,20 +237,22 @@ class _Search:
                 "so it can only be an OOD set"
             )
         others = [
-            _Other(f"the {split} part of {table.path}", partial(self._rows, table, rows, split))
+            Candidate(
+                f"the {split} part of {table.path}", split, partial(self._rows, table, rows, split)
+            )
             for split, rows in rest
         ]
         if split_in(table.path.stem) in ("train", None) and not rest:
             others = [
-                _Other(str(path), partial(self._test_table, path, home))
+                Candidate(str(path), split_in(path.name), partial(self._test_table, path, home))
                 for path in _twins(table.path, home)
             ]
         return _Found(train, others)
 
-    def _test_table(self, path: Path, home: Folder) -> Part | None:
+    def _test_table(self, path: Path, home: Folder, wanted: SplitName = "test") -> Part | None:
         table = self._table(path, home)
         groups = _by_split(table.entries(labelled=True, ignored=self.not_labels))
-        split = next((each for each in ("test", "val") if each in groups), next(iter(groups)))
+        split = next((each for each in (wanted, "val") if each in groups), next(iter(groups)))
         return self._rows(table, groups[split], split)
 
     def _label_tables(self, folder: Folder, splits: Collection[SplitName | None]) -> list[Table]:
@@ -284,7 +297,10 @@ class _Search:
             home = next(each for each in (*levels, *inner) if each.path == table.path.parent)
             found = self._from_table(table, home)
             tests = [] if found.others else self._test_folders(others, ())
-            return _Found(found.train, found.others or tests)
+            in_tables = any(other.split == "val" for other in found.others)
+            beside = [] if tests or in_tables else self._test_folders(others, ())
+            validation = [other for other in beside if other.split == "val"]
+            return _Found(found.train, found.others or tests, never_test=validation)
         trees.check_plainly_classes(classes, in_split=train is not None)
         if train and not (others or self.dataset.test_path):
             trees.check_alone(folder, train)
@@ -318,9 +334,13 @@ class _Search:
 
     def _test_folders(
         self, folders: list[Folder], classes: Collection[str], home: Folder | None = None
-    ) -> list[_Other]:
+    ) -> list[Candidate]:
         return [
-            _Other(str(each.path), partial(self._test_folder, each, classes, home))
+            Candidate(
+                str(each.path),
+                split_in(each.path.name),
+                partial(self._test_folder, each, classes, home),
+            )
             for each in folders
         ]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpt_sweep.data import decoding
 from mpt_sweep.data.arrays import ArraySplit
+from mpt_sweep.data.files import SplitName
 from mpt_sweep.data.images import Images, Shape
 
 _FILE_SHAPE = Shape(32, 32)
@@ -24,12 +25,23 @@ class Part:
     notes: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A split besides the training one. `locate` gives None if it has no labels."""
+
+    origin: str
+    split: SplitName | None
+    locate: Callable[[], Part | None]
+
+
 @dataclass
 class Source:
     """The parts of a set by split, and notes on what was found beside them."""
 
     parts: dict[str, Part]
     notes: list[str] = field(default_factory=list)
+    # Each split that could serve for validation. It is looked into only if it is wanted.
+    for_validation: list[Candidate] = field(default_factory=list)
 
     @property
     def stamp(self) -> object:

@@ -1,12 +1,13 @@
 """Works out where a named set lies and how to read it, without reading it yet."""
 
 import os
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from mpt_sweep.data import layouts, named
 from mpt_sweep.data.files import SplitName
-from mpt_sweep.data.parts import Part, Source, stamp
+from mpt_sweep.data.parts import Candidate, Part, Source, stamp
 from mpt_sweep.errors import MissingData, UserError, suggestion
 from mpt_sweep.specs.catalogue import KNOWN_SETS
 from mpt_sweep.specs.requests import absolute
@@ -24,9 +25,13 @@ def by_name(name: str, data_dir: Path, downloads: Path | None, *, labelled: bool
                 f"{archives[absent.pop()]} is missing, and training on {name} needs it"
             )
         if labelled:
-            return Source(
+            source = Source(
                 {split: layouts.labelled_arrays(path, split) for split, path in present.items()}
             )
+            if (spare := data_dir / f"{name}_val.npz").exists():
+                locate = partial(layouts.labelled_arrays, spare, "val")
+                source.for_validation.append(Candidate(str(spare), "val", locate))
+            return source
         found = [
             part
             for path in present.values()
@@ -41,8 +46,9 @@ def by_name(name: str, data_dir: Path, downloads: Path | None, *, labelled: bool
     known = KNOWN_SETS[name]
     if known.torchvision is None:
         read = named.digits if name == "digits" else named.photos
+        origin = "the images that come with scikit-learn"
         return Source(
-            {"train": Part("scikit-learn", version("scikit-learn"), lambda shape, _: read(shape))}
+            {"train": Part(origin, version("scikit-learn"), lambda shape, _: read(shape))}
         )
     root = _torchvision_root(name, data_dir, downloads)
     stamps = stamp(named.files_in(name, root))
@@ -56,23 +62,32 @@ def by_name(name: str, data_dir: Path, downloads: Path | None, *, labelled: bool
     return Source({split: part(split) for split in _SPLITS})
 
 
-def check_ood_entry(entry: str, data_dir: Path) -> None:
+def check_ood_entry(setting: str, entry: str, data_dir: Path) -> None:
     """Without reading or downloading anything."""
     exists = absolute(Path(entry)).exists()
     if entry not in KNOWN_SETS and not exists:
         by_name(entry, data_dir, None, labelled=False)
     elif exists and entry in KNOWN_SETS and KNOWN_SETS[entry].torchvision is None:
         raise UserError(
-            f"ood: {entry} is both a built-in set and a path; for yours, write ./{entry}"
+            f"{setting}: {entry} is both a built-in set and a path; for yours, write ./{entry}"
         )
+
+
+def _own_path(entry: str) -> Path | None:
+    path = absolute(Path(entry))
+    return path if entry not in KNOWN_SETS and path.exists() else None
+
+
+def identity(entry: str) -> str | Path:
+    """The same for every spelling of one entry in `ood`."""
+    return path.resolve() if (path := _own_path(entry)) else entry
 
 
 def ood_source(
     entry: str, data_dir: Path, image_dir: Path | None, downloads: Path | None
 ) -> tuple[str, Source]:
     """The name and parts of an entry in `ood`, which is a name or a path."""
-    path = absolute(Path(entry))
-    if entry not in KNOWN_SETS and path.exists():
+    if path := _own_path(entry):
         return layouts.name_of(path), layouts.unlabelled_set(path, image_dir)
     return entry, by_name(entry, data_dir, downloads, labelled=False)
 

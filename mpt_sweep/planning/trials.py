@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mpt_sweep.data.cache import Cache
-from mpt_sweep.data.prepare import Preparer, check_names, dataset_name
+from mpt_sweep.data.labels import held_count
+from mpt_sweep.data.prepare import Preparer, Splits, check_names, dataset_name
 from mpt_sweep.errors import MissingData
 from mpt_sweep.models.entry import Network
 from mpt_sweep.planning.points import Point
@@ -16,9 +17,9 @@ from mpt_sweep.specs.runs import ImageSet, Run, Split
 
 @dataclass
 class _Sets:
-    train: ImageSet
-    test: ImageSet
+    splits: Splits
     ood: tuple[ImageSet, ...]
+    validation_ood: tuple[ImageSet, ...]
     evaluations: dict[tuple[str, ...], Evaluation] = field(default_factory=dict)
 
 
@@ -31,25 +32,27 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
         check_names(request)
     for point in {(point.data, point.settings.model.key): point for point in points}.values():
         if expected := _expected(point.data):
-            _check_fits(point, expected.train)
+            _check_fits(point, expected.splits.train)
     sets = {request: _prepare(request, preparer) for request in requests}
 
     trials: dict[str, Trial] = {}
     for point in points:
         found = sets[point.data]
         key = tuple(part.key for part in (*point.detectors, *point.measurements))
-        for images in (found.train, *found.ood):
+        for images in (found.splits.train, *found.ood, *found.validation_ood):
             _check_fits(point, images)
         if key not in found.evaluations:
             found.evaluations[key] = Evaluation(
-                test=found.test,
+                test=found.splits.test,
                 ood=found.ood,
                 ood_fit=point.data.ood_fit,
                 noise_levels=point.data.noise_levels,
                 detectors=point.detectors,
                 chosen=point.measurements,
+                validation=found.splits.validation,
+                validation_ood=found.validation_ood,
             )
-        run = Run(settings=point.settings, train=found.train)
+        run = Run(settings=point.settings, train=found.splits.train)
         earlier = trials[run.name].evaluations if run.name in trials else ()
         trials[run.name] = Trial(
             run=run, evaluations=merge_evaluations(*earlier, found.evaluations[key])
@@ -65,17 +68,18 @@ def _check_fits(point: Point, images: ImageSet) -> None:
 def _prepare(request: DataRequest, preparer: Preparer) -> _Sets:
     expected = _expected(request) if preparer.cache.read_only else None
     try:
-        train, test = preparer.train_and_test(request)
+        splits = preparer.splits(request)
     except MissingData:
         if expected is None:
             raise
         return expected
     try:
-        return _Sets(train, test, preparer.ood(request, train, test))
+        ood = preparer.ood(request, splits)
+        return _Sets(splits, ood, preparer.validation_ood(request, splits, ood))
     except MissingData:
         if not preparer.cache.read_only:
             raise
-        return _Sets(train, test, _expected_ood(request, train.height))
+        return _with_expected_outliers(request, splits)
 
 
 def _stand_in(name: str, split: Split, count: int, side: int) -> ImageSet:
@@ -101,9 +105,18 @@ def _expected(request: DataRequest) -> _Sets | None:
         _stand_in(name, "train", known.train, side),
         _stand_in(name, "test", known.test, side),
     )
-    return _Sets(train, test, _expected_ood(request, side))
+    if not request.validation or not known.classes:
+        return _with_expected_outliers(request, Splits(train, test))
+    held = known.classes * held_count(known.train // known.classes, request.validation)
+    train = train.but(count=known.train - held, held_out=held)
+    validation = _stand_in(name, "validation", held, side)
+    return _with_expected_outliers(request, Splits(train, test, validation))
 
 
-def _expected_ood(request: DataRequest, side: int) -> tuple[ImageSet, ...]:
-    known = ((name, KNOWN_SETS[name]) for name in request.ood_sets if name in KNOWN_SETS)
-    return tuple(_stand_in(name, "ood", sizes.train + sizes.test, side) for name, sizes in known)
+def _with_expected_outliers(request: DataRequest, splits: Splits) -> _Sets:
+    def expected(entries: Sequence[str]) -> tuple[ImageSet, ...]:
+        known = ((name, KNOWN_SETS[name]) for name in entries if name in KNOWN_SETS)
+        side = splits.train.height
+        return tuple(_stand_in(name, "ood", each.train + each.test, side) for name, each in known)
+
+    return _Sets(splits, expected(request.ood_sets), expected(request.validation_ood))

@@ -24,7 +24,7 @@ from mpt_sweep.store.same_code import code_in_effect
 from mpt_sweep.store.states import State
 from mpt_sweep.terminal import note
 from mpt_sweep.training.own_state import OwnState, Unsavable
-from mpt_sweep.training.trainer import Trainer
+from mpt_sweep.training.trainer import VALIDATION_CURVE, Trainer
 
 _PROGRESS_SECONDS = 0.25
 
@@ -43,6 +43,8 @@ class _History(BaseModel):
     setup_seconds: float = 0
     epoch_ends: list[float] = []
     environments: list[Environment] = []
+    # The fingerprint of the images behind the validation curve.
+    validation: str | None = None
 
 
 class Attempt:
@@ -131,7 +133,8 @@ class Attempt:
     def _train(self) -> Generator[None, None, tuple[Record, nn.Module]]:
         run, started = self.trial.run, time.monotonic()
         data, acceleration = self._device.load(run.train), self._device.acceleration(run)
-        trainer = Trainer(run.settings, data, acceleration)
+        validation = self._device.load(self.trial.validation) if self.trial.validation else None
+        trainer = Trainer(run.settings, data, acceleration, validation)
         trainer.before_first_shortcut = lambda: self._device.verify(run, acceleration)
         history = self._resume(trainer)
         history.setup_seconds += time.monotonic() - started
@@ -187,9 +190,13 @@ class Attempt:
 
     def _resume(self, trainer: Trainer) -> _History:
         """An error of the file system passes through: it fails the run and keeps the checkpoint."""
+        validation = self.trial.validation.fingerprint if self.trial.validation else None
         try:
             file = read_tensors(self._folder.checkpoint)
             history = _History.model_validate_json(file.note)
+            if history.validation != validation:
+                history.validation = validation
+                file.tensors.pop(VALIDATION_CURVE, None)
             trainer.load_state_dict(file.tensors)
             return history
         except FileNotFoundError:
@@ -199,7 +206,7 @@ class Attempt:
             note(f"{self._folder.checkpoint} is damaged, so the run starts again.")
         except Unsavable as error:
             note(f"{self._folder.checkpoint} lacks {error}, so the run starts again.")
-        return _History()
+        return _History(validation=validation)
 
     def _evaluate(self, record: Record, model: nn.Module) -> Iterator[None]:
         started, run = time.monotonic() - record.evaluation_seconds, self.trial.run

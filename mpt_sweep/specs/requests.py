@@ -22,6 +22,15 @@ def _auto_is_none(value: Any) -> Any:
     return None if value == "auto" else value
 
 
+def _share_or_auto(value: Any) -> Any:
+    if value is True or (isinstance(value, str) and value != "auto" and not value[:1].isdigit()):
+        raise ValueError(
+            "must be a share such as 0.1, auto, or 0 for none; a path goes in "
+            "dataset.validation_path"
+        )
+    return 0 if value is False else _auto_is_none(value)
+
+
 def absolute(path: Path) -> Path:
     """The path from the root, with `~` expanded and links left as they are."""
     # Not resolve(): where a link points can differ between the login and compute nodes.
@@ -40,6 +49,7 @@ class DatasetRequest(Spec):
     name: Line | None = None
     path: AbsolutePath | None = None
     test_path: AbsolutePath | None = None
+    validation_path: AbsolutePath | None = None
     layout: Literal["auto", "classes"] = "auto"
     image_dir: AbsolutePath | None = None
     label_column: Line | None = None
@@ -63,6 +73,11 @@ class DataRequest(Spec):
         BeforeValidator(_listed),
         AfterValidator(lambda levels: tuple(sorted(set(levels)))),
     ]
+    # The share of each class to hold out. None takes the data's own split, if it has one.
+    validation: Annotated[
+        Annotated[Real, Field(ge=0, lt=1)] | None, BeforeValidator(_share_or_auto)
+    ] = None
+    validation_ood: Annotated[Lines, AfterValidator(lambda sets: tuple(dict.fromkeys(sets)))] = ()
 
     @property
     def ood_sets(self) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """The training loop, one step at a time, so that a caller can checkpoint and interleave runs."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -19,16 +20,25 @@ from mpt_sweep.training.build import build_method
 from mpt_sweep.training.method import Batch, Forward, MethodWithShortcut
 from mpt_sweep.training.optimizer import Optimizer, learning_rate
 from mpt_sweep.training.own_state import OwnState, Unsavable
+from mpt_sweep.training.rewind import RewindableState
+from mpt_sweep.training.validation import accuracy, evaluating
 
 # Divergence is looked for only this often; the step at which it happened is still exact.
 _STEPS_BETWEEN_CHECKS = 32
+VALIDATION_CURVE = "validation_accuracy"
 
 
 class Trainer:
     """Trains one run. Each `advance` is a step, and `state_dict` is all that resuming needs."""
 
-    def __init__(self, settings: Training, data: DeviceImages, acceleration: Acceleration) -> None:
-        self.settings, self._count = settings, len(data)
+    def __init__(
+        self,
+        settings: Training,
+        data: DeviceImages,
+        acceleration: Acceleration,
+        validation: DeviceImages | None = None,
+    ) -> None:
+        self.settings, self._count, self._validation = settings, len(data), validation
         self._device = device = data.pixels.device
         self._runs_own_code = any(each.target for each in settings.components)
         self._global_seed = streams.torch_seed("global", settings.seed)
@@ -68,11 +78,14 @@ class Trainer:
         self._totals = torch.zeros(2, dtype=torch.float64, device=device)
         self._finite_steps = torch.zeros((), dtype=torch.int64, device=device)
         self._curves = torch.zeros(settings.epochs, 2, dtype=torch.float64, device=device)
+        self._validation_curve = torch.full_like(self._curves[:, 0], torch.nan)
         self.step = 0
         self.steps = settings.epochs * self.batches.per_epoch
         self.diverged_at_step: int | None = None
         roots = {"model": self.model, "loss": self.method, "prior": self.batches.draw_prior}
-        self._own_state = OwnState(roots, settings.components, self.model, [self.batches.generator])
+        self._own_state = RewindableState(
+            roots, settings.components, self.model, [self.batches.generator]
+        )
 
     @property
     def has_shortcut(self) -> bool:
@@ -112,6 +125,14 @@ class Trainer:
         if position == 0:
             self._curves[epochs - 1] = self._totals / self._count
             self._totals.zero_()
+            if self._validation is not None and self.diverged_at_step is None:
+                self._validation_curve[epochs - 1] = self._validate(self._validation)
+
+    def _validate(self, data: DeviceImages) -> Tensor:
+        """The global generators need no saving, since each step of a user's code seeds them."""
+        unchanged = self._own_state.rewinding() if self._runs_own_code else nullcontext()
+        with unchanged, evaluating(self.model):
+            return accuracy(self._eager, data, self.settings.batch_size)
 
     def _update_on_full_batch(self, *, shortcut: bool) -> None:
         step = partial(self._update, self._fast, self.batches.full, shortcut=shortcut)
@@ -162,10 +183,16 @@ class Trainer:
             self.diverged_at_step = finite_steps
 
     def curves(self) -> dict[str, list[float]]:
-        """Means over each whole epoch's batches, as the weights stood at each."""
+        """Means over each whole epoch's batches, and the validation accuracy at its end.
+
+        That is NaN for an epoch that was trained without these validation images.
+        """
         last = self.step if self.diverged_at_step is None else self.diverged_at_step
-        loss, accuracy = self._curves[: last // self.batches.per_epoch].T.tolist()
-        return {"loss": loss, "accuracy": accuracy}
+        epochs = last // self.batches.per_epoch
+        curves = dict(zip(("loss", "accuracy"), self._curves[:epochs].T.tolist(), strict=True))
+        if self._validation is not None:
+            curves[VALIDATION_CURVE] = self._validation_curve[:epochs].tolist()
+        return curves
 
     def _fixed_tensors(self) -> dict[str, Tensor]:
         counters = {"totals": self._totals, "finite_steps": self._finite_steps}
@@ -175,8 +202,10 @@ class Trainer:
         """A checkpoint. Raises `Unsavable` if the user's code keeps what it cannot hold."""
         self._settle_shortcut()
         weights = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        step = {"step": torch.tensor(self.step)}
-        return weights | self._fixed_tensors() | self._own_state.state_dict(self._device) | step
+        rest = {"step": torch.tensor(self.step)}
+        if self._validation is not None:
+            rest[VALIDATION_CURVE] = self._validation_curve
+        return weights | self._fixed_tensors() | self._own_state.state_dict(self._device) | rest
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Carry on from a checkpoint. After `Unsavable`, `step` is where training stands."""
@@ -190,4 +219,6 @@ class Trainer:
         self.model.load_state_dict({key: state[f"model.{key}"] for key in self.model.state_dict()})
         for name, tensor in self._fixed_tensors().items():
             tensor.copy_(state[name])
+        if VALIDATION_CURVE in state:
+            self._validation_curve.copy_(state[VALIDATION_CURVE])
         self.step, self.diverged_at_step = int(state["step"]), None
