@@ -62,7 +62,9 @@ def test_splits_are_found_and_named(prepare, tmp_path, tree):
         f"own trains on own/{train}",
         f"own tests on own/{test}",
     ]
-    assert ("used" in prepare.notes) == (len(truths) > 2)
+    validates = tree.endswith("test/{} val/{}")
+    assert (prepare.validation is not None) == validates
+    assert ("used" in prepare.notes) == (len(truths) > 2 and not validates)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from second_device import DEVICE, second_device
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
@@ -29,6 +30,7 @@ from mpt_sweep.specs.evaluations import ChosenMeasurement
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.training.accelerate import Acceleration
 from mpt_sweep.training.trainer import Trainer
+from mpt_sweep.training.validation import accuracy
 from preparing import COLOUR, DIGIT_LABELS, DIGITS, contents, expected, save
 from samples import component, digits, finish, image_set, on_device, run_here, training, trial
 
@@ -291,7 +293,7 @@ class Restless(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "model", [{"name": "wrn40", "depth": 10, "width": 1}, {"_target_": f"{__name__}.Restless"}]
+    "model", [{"name": "wrn40", "width": 1}, {"_target_": f"{__name__}.Restless"}]
 )
 def test_the_curve_leaves_training_as_it_was(model):
     settings, data = training("conditional_ce", model, epochs=3), on_device(digits(slice(96)))
@@ -316,9 +318,30 @@ def test_each_point_is_the_accuracy_at_the_end_of_its_epoch():
         trainer.advance()
         if trainer.epochs_done > len(shares):
             copy.load_state_dict(trainer.model.state_dict())
-            shares.append((copy(to_input(held.pixels)).argmax(dim=1) == held.labels).sum() / 300)
+            right = copy(to_input(held.pixels)).argmax(dim=1) == held.labels
+            shares.append(right.sum().item() / 300)
     assert trainer.curves()["validation_accuracy"] == pytest.approx(shares)
-    assert len(set(map(float, shares))) > 1
+    assert len(set(shares)) > 1
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+def test_the_curve_is_the_same_on_another_device_and_never_waits_for_it():
+    def curve(device):
+        data, held = (on_device(digits(rows), device) for rows in (slice(64), slice(64, 100)))
+        return finish(Trainer(training("conditional_ce"), data, Acceleration(), held)).curves()
+
+    with second_device():
+        there = curve(DEVICE)
+    assert there["validation_accuracy"] == curve("cpu")["validation_accuracy"]
+    # Nothing on the meta device can be read.
+    assert accuracy(nn.Flatten(), on_device(digits(), "meta"), 8).is_meta
+
+
+def test_an_overflow_counts_as_wrong():
+    held = on_device(digits(slice(20)))
+    logits = nn.functional.one_hot(held.labels).float()
+    logits[0, 0], logits[1, 1] = math.inf, math.nan
+    assert accuracy(lambda images: logits, held, 64) == 0.9
 
 
 def test_a_curve_never_mixes_two_validation_sets(tmp_path, make_trial):
