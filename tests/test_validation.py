@@ -210,6 +210,8 @@ def test_a_dry_run_stands_in_for_absent_sets_and_counts_their_cost(tmp_path):
     [planned] = plan(tmp_path, "dataset=cifar10", "dry_run=true", "noise_levels=[]", *asked)
     assert [each.count for each in planned.image_sets] == [45_000, 10_000, 5_000, 520, 1_797]
     assert not any(each.subset_of for each in planned.image_sets)
+    swept = plan(tmp_path, "dataset=cifar10", "dry_run=true", "validation=0,0.2")
+    assert [each.run.train.count for each in swept] == [50_000, 40_000]
     one = cost.forward_flops(planned.run)
     assert (cost.curve_flops(planned), cost.evaluation_flops(planned)) == (
         15_000 * one,

@@ -35,7 +35,7 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
             _check_fits(point, expected.splits.train)
     sets = {request: _prepare(request, preparer) for request in requests}
 
-    trials: dict[str, Trial] = {}
+    trials: dict[object, Trial] = {}
     for point in points:
         found = sets[point.data]
         key = tuple(part.key for part in (*point.detectors, *point.measurements))
@@ -53,8 +53,10 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
                 validation_ood=found.validation_ood,
             )
         run = Run(settings=point.settings, train=found.splits.train)
-        earlier = trials[run.name].evaluations if run.name in trials else ()
-        trials[run.name] = Trial(
+        # A stand-in has no fingerprint to set its run's name apart.
+        identity = run.name if run.train.fingerprint else (run.name, run.train)
+        earlier = trials[identity].evaluations if identity in trials else ()
+        trials[identity] = Trial(
             run=run, evaluations=merge_evaluations(*earlier, found.evaluations[key])
         )
     return list(trials.values()), list(dict.fromkeys(preparer.notes))
