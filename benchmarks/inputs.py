@@ -43,7 +43,7 @@ def save_files(folder: Path, count: int, side: int, suffix: str) -> Path:
     return folder
 
 
-def save_sweep(folder: Path, template: Record, seeds: int) -> Path:
+def save_sweep(folder: Path, template: Record, seeds: int, *, validated: bool = False) -> Path:
     """Records with the shape and size of the paper's grid, holding random numbers."""
     random, trials = np.random.default_rng(0), []
 
@@ -54,6 +54,9 @@ def save_sweep(folder: Path, template: Record, seeds: int) -> Path:
     ood = tuple(image_set(f"ood{number}", "ood", number) for number in range(6))
     for number, name in enumerate(("first", "second", "third"), 10):
         changes = {"test": image_set(name, "test", number), "ood": ood}
+        if validated:
+            changes["validation"] = image_set(name, "validation", number + 6)
+            changes["validation_ood"] = (image_set("held", "ood", 7),)
         evaluation = Evaluation(
             **{k: getattr(template.evaluations[0], k) for k in Evaluation.model_fields} | changes
         )

@@ -3,19 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Method", "UserError", "load_model", "load_runs", "sweep"]
+__all__ = ["Method", "UserError", "best_run", "load_model", "load_runs", "sweep"]
 
 # Loaded on first use, so that no command pays for torch or pandas unless it needs them.
 _HOMES = {
     "Method": "training.method",
     "UserError": "errors",
+    "best_run": "api",
     "load_model": "inference",
     "load_runs": "api",
     "sweep": "api",
 }
 
 if TYPE_CHECKING:
-    from mpt_sweep.api import load_runs, sweep
+    from mpt_sweep.api import best_run, load_runs, sweep
     from mpt_sweep.errors import UserError
     from mpt_sweep.inference import load_model
     from mpt_sweep.training.method import Method

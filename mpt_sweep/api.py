@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from mpt_sweep.launch.states import observe, observed_survey
+from mpt_sweep.report import choice
 from mpt_sweep.report.collect import collect
 from mpt_sweep.store.states import Backlog
 from mpt_sweep.store.survey import Survey
@@ -18,6 +20,23 @@ def load_runs(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     A run without a result has its row, with NaN for its metrics.
     """
     return collect([Path(folder) for folder in folders], observed_survey).runs
+
+
+def best_run(
+    *folders: str | os.PathLike[str],
+    by: str = choice.DEFAULT_CRITERION,
+    where: str | Sequence[str] = (),
+) -> pd.Series:
+    """The row of `load_runs` for the run that the `best` command chooses.
+
+    Settings are chosen by their mean over seeds of the validation figure `by`, and then their best
+    run. `where` is one or more conditions such as "loss=joint_ce". Without validation figures, or
+    with runs on different data, it raises `UserError`.
+    """
+    conditions = [where] if isinstance(where, str) else where
+    return choice.best(collect([Path(each) for each in folders], observed_survey), by, conditions)[
+        0
+    ]
 
 
 def sweep(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> pd.DataFrame:

@@ -67,6 +67,42 @@ def test_bad_arguments_are_refused(loss):
         loss(torch.zeros(2, 3), torch.tensor([0]), 1)
 
 
+def trained(name, alpha, rates, last_scale=1.0):
+    """The logits of a two-layer network after SGD with momentum, at a rate for each layer."""
+    torch.manual_seed(0)
+    first, last = torch.nn.Linear(6, 8).double(), torch.nn.Linear(8, 3).double()
+    network = torch.nn.Sequential(first, torch.nn.ReLU(), last)
+    for weight in last.parameters():
+        weight.data *= last_scale
+    rate_of = {
+        w: rate
+        for layer, rate in zip((first, last), rates, strict=True)
+        for w in layer.parameters()
+    }
+    velocity = dict.fromkeys(rate_of, 0)
+    images, labels = torch.randn(16, 6).double(), torch.randint(3, (16,))
+    for _ in range(40):
+        prior = () if name == "conditional_ce" else (network(2 * torch.rand_like(images) - 1),)
+        network.zero_grad()
+        getattr(losses, name)(network(images), labels, alpha, *prior).backward()
+        for weight, rate in rate_of.items():
+            velocity[weight] = 0.9 * velocity[weight] + weight.grad
+            weight.data -= rate * velocity[weight]
+    return network(images).detach()
+
+
+@pytest.mark.parametrize("alpha", [2.5, 4])
+@pytest.mark.parametrize("name", ["conditional_ce", "joint_ce", "joint_intersection"])
+def test_alpha_is_a_change_of_scale_except_in_joint_intersection(name, alpha):
+    lr = 0.05
+    scaled = alpha * trained(name, alpha, (lr, lr))
+    exact = trained(name, 1, (lr / alpha, lr * alpha), last_scale=alpha)
+    gap = (scaled - exact).abs().max()
+    assert gap > 0.1 if name == "joint_intersection" else gap < 1e-10
+    # The control leaves the last layer as it is, so it is close in kind but not the same run.
+    assert (scaled - trained(name, 1, (lr / alpha, lr / alpha))).abs().max() > 0.1
+
+
 def test_baselines():
     logits, labels = torch.linspace(-3, 5, 12).reshape(3, 4) ** 2, torch.tensor([0, 3, 1])
     smoothed = 0.8 * np.eye(4)[labels] + 0.05

@@ -1,4 +1,3 @@
-import csv
 import json
 import math
 import os
@@ -9,6 +8,7 @@ from statistics import mean, stdev
 from urllib.parse import unquote
 
 import pytest
+from made_up_sweeps import PRETRAINED, rows, store, study
 from PIL import Image
 
 import mpt_sweep
@@ -17,56 +17,15 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.planning.components import parse_component
 from mpt_sweep.report import paper, protocol, tables
 from mpt_sweep.report.build import build_report
-from mpt_sweep.report.collect import collect
-from mpt_sweep.report.study import Selection, make_study
 from mpt_sweep.report.verdicts import verdicts
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.evaluations import ChosenMeasurement, Evaluation, Trial, is_reserved_column
-from mpt_sweep.store.folders import RunFolder
-from mpt_sweep.store.plans import save_plan
-from mpt_sweep.store.records import Record
+from mpt_sweep.specs.evaluations import ChosenMeasurement, Evaluation, is_reserved_column
 from mpt_sweep.store.states import stored_run
-from samples import ENVIRONMENT, image_set, trial
+from samples import image_set, trial
 
 # Written by format 1. It stays as it is, to show that later releases still read it.
 STORED = ROOT / "tests/stored_sweep"
 HOSTILE = "=1+1 <b id=x>é 猫|*a* $x^$ \\input{x} &%#_"
-
-
-def rows(path):
-    with path.open(encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def store(folder, results, ood=("near", "stl10"), train=None, chosen=(), version=None):
-    """`results` pairs settings with the value of every metric, or None for a divergence."""
-    sets = tuple(image_set(name, "ood", fingerprint=f"c{at}") for at, name in enumerate(ood))
-    trials = [trial(train, ood=sets, **settings) for settings, _ in results]
-    asked = Evaluation(**trials[0].evaluations[0].model_dump() | {"chosen": chosen})
-    trials = [Trial(run=each.run, evaluations=(asked,)) for each in trials]
-    save_plan(folder, trials)
-    for each, (_, value) in zip(trials, results, strict=True):
-        fields = dict.fromkeys(("accuracy", "auroc", "fpr95", "aupr", "threshold", ""), value)
-        run = RunFolder.of(folder, each.name)
-        run.path.mkdir(parents=True, exist_ok=True)
-        run.publish(
-            Record(
-                status="diverged" if value is None else "finished",
-                run=each.run,
-                diverged_at_step=None,
-                train_seconds=1,
-                environments=[ENVIRONMENT],
-                class_names=[],
-                measured_by=[version] if version else [],
-                curves={"loss": [2, 1], "accuracy": [0.1, 0.2]},
-                evaluations=each.evaluations,
-                measurements={} if value is None else dict.fromkeys(each.keys, fields),
-            )
-        )
-
-
-def study(*folders, **selection):
-    return make_study(collect(folders), Selection(**selection))
 
 
 @pytest.fixture(scope="module")
@@ -232,6 +191,25 @@ def test_a_subset_never_reads_as_a_reproduction(tmp_path):
     ):
         assert words in table.csv()
     assert "SUBSET" in tables.table1(study(tmp_path), True).csv()
+
+
+@pytest.mark.parametrize("beside_scratch", [False, True])
+@pytest.mark.parametrize("pool", [[], ["model"]])
+def test_pretrained_runs_are_marked_and_never_pooled(tmp_path, beside_scratch, pool):
+    results = [({"dataset": "cifar10", "model": PRETRAINED}, 0.9)]
+    store(tmp_path, results + [({"dataset": "cifar10", "seed": 1}, 0.4)] * beside_scratch)
+    found = study(tmp_path, pool=pool)
+    expected = {0.9: True} | ({0.4: False} if beside_scratch else {})
+    for data, value, label in (
+        (tables.table1(found, True).data, "test_mean", "variant"),
+        (paper.comparison(found).data.query("figure == 'test_max'"), "ours", "dataset"),
+        (paper.table4(found).data.query("source == 'measured'"), "auroc", "model"),
+        (tables.unbeaten(found).data, "test_accuracy", "dataset"),
+    ):
+        assert (
+            dict(zip(data[value], data[label].str.contains("pretrained"), strict=True)) == expected
+        )
+    assert "pretrained" in verdicts(found).rows[0][0]
 
 
 @pytest.fixture(scope="module")

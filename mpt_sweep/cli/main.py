@@ -18,6 +18,7 @@ _COMMANDS = {
     "check": "check",
     "forget": "forget",
     "report": "report",
+    "best": "best",
     "predict": "predict",
 }
 
@@ -51,7 +52,7 @@ def main() -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
-    if first in ("forget", "report"):
+    if first in ("forget", "report", "best"):
         # OpenBLAS reserves memory for every core as it loads, and hangs if a cap forbids that.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if first in _COMMANDS:

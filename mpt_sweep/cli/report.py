@@ -20,10 +20,21 @@ def add_where(parser: ArgumentParser, verb: str) -> None:
     )
 
 
+def add_by(parser: ArgumentParser) -> None:
+    """Add `--by`, the figure that `report.choice` chooses settings by."""
+    parser.add_argument(
+        "--by",
+        metavar="FIGURE",
+        help="the validation figure that chooses settings: validation_accuracy by default, or "
+        "one such as validation_auroc_energy",
+    )
+
+
 def report(parser: ArgumentParser, arguments: list[str]) -> int:
     """Turn the records of one or more sweeps into tables, figures, verdicts and one page."""
     parser.add_argument("dirs", nargs="+", type=Path, metavar="DIR", help="a sweep's out_dir")
     add_where(parser, "keep")
+    add_by(parser)
     for flag, text in (
         ("--group-by", "split the tables by these settings, such as alpha"),
         ("--pool", "pool runs although they differ in these settings, such as epochs"),
@@ -40,6 +51,6 @@ def report(parser: ArgumentParser, arguments: list[str]) -> int:
     from mpt_sweep.report.build import build_report
     from mpt_sweep.report.study import Selection
 
-    selection = Selection(options.where, options.group_by, options.pool)
+    selection = Selection(options.where, options.group_by, options.pool, options.by)
     print(build_report(options.dirs, selection, options.out, observed_survey))
     return 0

@@ -15,6 +15,7 @@ from mpt_sweep.report.drawing import Sheet
 from mpt_sweep.report.figures import FIGURE_NAMES, draw_figures
 from mpt_sweep.report.study import Selection, Study, make_study
 from mpt_sweep.report.table import Best, Table, to_csv
+from mpt_sweep.report.tuned import tuned_methods
 from mpt_sweep.report.verdicts import verdicts
 from mpt_sweep.specs.runs import AXES, as_text
 from mpt_sweep.store.survey import Survey, survey
@@ -30,6 +31,7 @@ def build_report(
 ) -> str:
     """Write the report on these folders, and return the text for the terminal."""
     study = make_study(collect(folders, look), selection or Selection())
+    tuned, controls = tuned_methods(study), tables.controls(study)
     # Never the out_dir itself, which may have been moved away meanwhile.
     out, parents = out or folders[0] / "report", out is not None
     out.mkdir(parents=parents, exist_ok=True)
@@ -41,7 +43,7 @@ def build_report(
     sections = {
         "Tables": main,
         "Without diverged runs": without,
-        "Conclusions": [tested, tables.unbeaten(study)],
+        "Conclusions": [*tuned, tested, *controls, tables.unbeaten(study)],
         "The paper": [paper.comparison(study)],
     }
     everything = [table for section in sections.values() for table in section]
@@ -62,7 +64,7 @@ def build_report(
     shown = problems[:_MOST_PROBLEMS_PRINTED]
     if len(problems) > len(shown):
         shown.append(f"and {len(problems) - len(shown)} more, named on the page and in runs.csv")
-    parts = [table.text() for table in (*main, tested)] + ["\n".join(shown)] * bool(shown)
+    parts = [table.text() for table in (*main, tested, *tuned)] + ["\n".join(shown)] * bool(shown)
     return "\n\n".join(
         [*parts, f"Wrote {out / 'index.html'}, with the tables and figures beside it."]
     )
@@ -110,7 +112,7 @@ def _page(
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     return template.render(
         counts=study.runs["status"].value_counts().to_dict(),
-        notices=study.notices(ood=True) + notes,
+        notices=study.with_controls.notices(ood=True) + notes,
         tables=sections,
         sheets=sheets,
         problems=problems,
@@ -119,8 +121,11 @@ def _page(
 
 
 def _run_list(study: Study) -> pd.DataFrame:
-    runs = pd.concat([panel.runs.assign(dataset=panel.title) for panel in study.panels])
-    metrics = ["train_accuracy", "test_accuracy", "noise_auc"]
+    titled = [(panel, panel.title) for panel in study.panels]
+    titled += [(panel, f"{panel.title}, control") for panel in study.controls]
+    runs = pd.concat([panel.runs.assign(dataset=title) for panel, title in titled])
+    validated = ["validation_accuracy"] * ("validation_accuracy" in runs)
+    metrics = ["train_accuracy", *validated, "test_accuracy", "noise_auc"]
     metrics += [f"auroc_{score}" for score in study.collection.scores]
     # A user's measurement may be of any size.
     forms = dict.fromkeys(metrics, ".4f") | dict.fromkeys(study.collection.chosen, ".5g")
@@ -139,7 +144,8 @@ def _run_list(study: Study) -> pd.DataFrame:
 
 def _remove_outdated(out: Path, current: set[str]) -> None:
     figures = rf"({'|'.join(FIGURE_NAMES)})(-\d+)?\.(png|pdf)"
-    ours = re.compile(rf"{figures}|measurements(_without_diverged)?\.(csv|md|tex)")
+    optional = "measurements|measurements_without_diverged|tuned|controls"
+    ours = re.compile(rf"{figures}|({optional})\.(csv|md|tex)")
     for path in out.iterdir():
         if ours.fullmatch(path.name) and path.name not in current:
             path.unlink(missing_ok=True)

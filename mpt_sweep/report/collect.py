@@ -30,14 +30,35 @@ class Collection:
     # Aligned with the rows' index.
     sources: list[tuple[StoredRun, Evaluation]]
     scales: list[dict[str, Scale]]
-    # The columns that say how a run was made or measured.
-    settings: list[str]
+    # The columns that say how a run was trained, and those that say how it was measured.
+    training: list[str]
+    evaluation: list[str]
     scores: list[str]
     # The columns of the measurements that were chosen with `measurement=`.
     chosen: list[str]
     unreadable: list[str]
     duplicates: int
     conflicts: list[str]
+
+    @property
+    def settings(self) -> list[str]:
+        return [*self.training, *self.evaluation]
+
+    def values(
+        self, runs: pd.DataFrame, figure: str, part: str = "", *, with_diverged: bool = True
+    ) -> pd.Series:
+        """Each run's value, of `figure@part` if a part is named. A run without one is left out.
+
+        A diverged run counts as the figure's scale says, if the figure was asked of it.
+        """
+        column = f"{figure}@{part}" if part else figure
+        found = runs.get(column, pd.Series(None, runs.index)).astype(float)
+        if with_diverged:
+            diverged = runs["status"] == "diverged"
+            scales = (self.scales[at].get(figure) for at in runs.index)
+            counts_as = [scale.if_diverged if scale else None for scale in scales]
+            found = found.mask(diverged, pd.Series(counts_as, runs.index, float))
+        return found.dropna()
 
 
 def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) -> Collection:
@@ -68,7 +89,7 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
     score_labels = _labels([score for _, each in sources for score in each.scores])
     chosen_labels = _labels([chosen for _, each in sources for chosen in each.chosen])
     labels = score_labels | chosen_labels
-    described: dict[str, dict[str, str]] = {}
+    described: dict[str, dict[str, str | None]] = {}
     settings, outcomes = [], []
     for entry, evaluation in sources:
         if evaluation.protocol not in described:
@@ -79,6 +100,7 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
         outcomes.append(_outcome(entry, evaluation, labels))
     how = pd.DataFrame(settings)
     runs = pd.concat([how, pd.DataFrame(outcomes)], axis=1)
+    measured = list(next(iter(described.values())))
     leading = [*AXES, "status", *HEADLINE, *chosen_labels.values(), "train_seconds"]
     runs = runs.reindex(columns=runs.columns.union([*CIRCUMSTANCES], sort=False))
     rest = sorted((c for c in runs.columns if c not in leading), key=lambda column: "@" in column)
@@ -87,7 +109,8 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
         runs.reindex(columns=leading + rest),
         sources,
         [evaluation.scales(labels) for _, evaluation in sources],
-        list(how.columns),
+        [key for key in how.columns if key not in measured],
+        measured,
         scores,
         list(chosen_labels.values()),
         unreadable,
@@ -126,14 +149,22 @@ def _data(images: ImageSet) -> str:
     return f"{images.count}×{images.height}×{images.width}:{images.fingerprint[:8]}"
 
 
-def _evaluation_settings(evaluation: Evaluation) -> dict[str, str]:
+def _evaluation_settings(evaluation: Evaluation) -> dict[str, str | None]:
+    outliers = evaluation.validation_ood
     return {
         "test_data": _data(evaluation.test),
         "ood": "+".join(images.name for images in evaluation.ood),
         "ood_fit": evaluation.ood_fit,
-        "ood_data": digest([images.fingerprint for images in evaluation.ood], 8),
+        "ood_data": _fingerprint(evaluation.ood),
         "noise_levels": "+".join(map(as_text, evaluation.noise_levels)),
+        "validation_data": _data(evaluation.validation) if evaluation.validation else None,
+        "validation_ood": "+".join(images.name for images in outliers) or None,
+        "validation_ood_data": _fingerprint(outliers) if outliers else None,
     }
+
+
+def _fingerprint(sets: Sequence[ImageSet]) -> str:
+    return digest([images.fingerprint for images in sets], 8)
 
 
 def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -> dict[str, Any]:

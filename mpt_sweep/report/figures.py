@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ _NAMES = {
     "auroc_max_energy": "AUROC (max_energy)",
 }
 _MOST_TICKS = 10
+_CONTROL = ", control at lr/α"
 
 # For each series, its place among the styles and a frame of `mean`, `low` and `high` by x.
 Series = dict[str, tuple[int, pd.DataFrame]]
@@ -45,6 +47,8 @@ def _with_bars(axes: Axes, series: Series, *, categories: bool, joined: bool = T
         mean, low, high = frame[["mean", "low", "high"]].to_numpy().T
         bars = [(mean - low).clip(0), (high - mean).clip(0)]
         line = style(look, joined=joined)
+        if label.endswith(_CONTROL):
+            line |= {"markerfacecolor": "white", "linestyle": "none"}
         axes.errorbar(places + shift, mean, bars, label=label, elinewidth=0.7, **line)
     if categories:
         step = -(-len(xs) // _MOST_TICKS) or 1 if joined else 1
@@ -62,6 +66,7 @@ class _Figures:
         self.study = study
         losses = (loss for panel in study.panels for loss in panel.runs["loss"].unique())
         self.looks = {loss: at for at, loss in enumerate(dict.fromkeys([*MPT_LOSSES, *losses]))}
+        self.controlled = {panel.title: study.controlled(panel) for panel in study.panels}
 
     def by_loss(
         self, runs: pd.DataFrame, found: pd.Series, x: str = "alpha", *, is_share: bool = False
@@ -72,27 +77,38 @@ class _Figures:
             for loss, part in frame.groupby(level=0)
         }
 
+    def with_controls(
+        self, panel: Panel, values: Callable[[Panel], pd.Series], *, is_share: bool = False
+    ) -> Series:
+        """A series against α for each loss, and one for its controls, at the α that each serves."""
+        series = self.by_loss(panel.runs, values(panel), is_share=is_share)
+        controlled = self.controlled[panel.title]
+        if not controlled.runs.empty:
+            controls = replace(controlled, runs=controlled.runs[controlled.runs["alpha"] == 1])
+            found = self.by_loss(controls.runs, values(controls), "for_alpha", is_share=is_share)
+            series |= {loss + _CONTROL: each for loss, each in found.items()}
+        return series
+
     def against_alpha(self, title: str, label: str, series: Series) -> Plot:
         return Plot(title, "α", label, partial(_with_bars, series=series, categories=True))
 
     def metric(self, metric: str, panel: Panel) -> Iterator[Plot]:
-        series = self.by_loss(panel.runs, panel.values(metric))
+        series = self.with_controls(panel, partial(Panel.values, figure=metric))
         yield self.against_alpha(panel.title, _NAMES[metric], series)
 
     def auroc(self, panel: Panel) -> Iterator[Plot]:
         pooled: Series = {}
         for score in panel.scores:
             found = panel.values(f"auroc_{score}")
-            yield self.against_alpha(
-                f"{panel.title}: {score}", "AUROC", self.by_loss(panel.runs, found)
-            )
+            series = self.with_controls(panel, partial(Panel.values, figure=f"auroc_{score}"))
+            yield self.against_alpha(f"{panel.title}: {score}", "AUROC", series)
             look = len(self.looks) + self.study.collection.scores.index(score)
             pooled[score] = (look, statistics.over_seeds(panel.runs, found, ["alpha"]))
         if pooled:
             yield self.against_alpha(f"{panel.title}: by score, losses pooled", "AUROC", pooled)
 
     def divergence(self, panel: Panel) -> Iterator[Plot]:
-        series = self.by_loss(panel.runs, 1 - panel.survived, is_share=True)
+        series = self.with_controls(panel, lambda each: 1 - each.survived, is_share=True)
 
         def draw(axes: Axes) -> None:
             _with_bars(axes, series, categories=True)

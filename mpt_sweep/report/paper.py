@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from mpt_sweep.report import statistics
+from mpt_sweep.report.labels import network_name
 from mpt_sweep.report.study import Panel, Study
 from mpt_sweep.report.table import Best, Table, number
 from mpt_sweep.specs.runs import as_text
@@ -90,13 +91,11 @@ def table4(study: Study) -> Table:
             if found.empty:
                 continue
             best, cell = runs.loc[found.idxmax()], statistics.cell(runs, panel.values(figure))
-            entry, evaluation = study.collection.sources[found.idxmax()]
-            model = entry.trial.run.settings.model
-            size = [as_text(model.options[k]) for k in ("depth", "width") if k in model.options]
+            evaluation = study.collection.sources[found.idxmax()][1]
             measured.append(
                 {
                     "method": f"{score}, {best['loss']}, α={as_text(best['alpha'])}",
-                    "model": "-".join([model.name, *size]),
+                    "model": network_name(best),
                     "auroc": found.max(),
                     "ood_sets": len(evaluation.ood),
                     "dataset": panel.title,
@@ -128,7 +127,8 @@ def table4(study: Study) -> Table:
         name="table4",
         title="Table 4. Our best AUROC beside published results",
         caption="Quoted rows are from the paper's Table 4, and most use other OOD sets. "
-        "A best run is chosen on the test data, so it flatters.",
+        "As in the paper, a best run is picked on the test data, so it flatters. "
+        "To choose a model, use validation and the best command.",
         data=data,
         header=["method", "model", "dataset", "AUROC", "OOD sets", "source"],
         rows=rows,

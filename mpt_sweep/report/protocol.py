@@ -10,6 +10,7 @@ import pandas as pd
 import yaml
 
 from mpt_sweep.installation import CONF_DIR
+from mpt_sweep.report.labels import PRETRAINED
 from mpt_sweep.specs.runs import ImageSet, as_text
 
 _RECIPE = {
@@ -60,6 +61,10 @@ def differences(dataset: str, runs: pd.DataFrame, image_sets: Sequence[ImageSet]
         return ["the quick demo" if dataset == "digits" else "a data set that the paper lacks"]
     has_ood = dataset == "cifar10"
     found = [f"a subset ({text})" for text in subsets(image_sets, ood=has_ood)]
+    if (runs["model"] == PRETRAINED).any():
+        found.append("the network is pretrained on other images")
+    if held_out := max(images.held_out for images in image_sets):
+        found.append(f"{held_out:,} training images are held out for validation")
     side = 28 if dataset == "mnist" else 32
     if any(images.size != (side, side) for images in image_sets if images.split == "train"):
         found.append(f"images are not {side}×{side}")

@@ -135,6 +135,11 @@ def paired_effect(
     return Effect(*counted, max(-1.0, min(ends)), min(1.0, max(ends)))
 
 
+def are_alike(first: pd.Series, second: pd.Series) -> pd.Series:
+    """Where two figures differ only by rounding."""
+    return (first - second).abs() < _ALIKE
+
+
 def unbeaten(points: np.ndarray) -> np.ndarray:
     """For each row, whether no other is higher in every column."""
     return np.array([not (points > point + _ALIKE).all(axis=1).any() for point in points], bool)

@@ -1,35 +1,47 @@
 """Chooses runs and sorts them into panels, within which they may be pooled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pandas as pd
 
 from mpt_sweep.errors import UserError, suggestion
-from mpt_sweep.report import protocol, statistics
+from mpt_sweep.report import controls, labels, protocol, statistics
 from mpt_sweep.report.collect import CIRCUMSTANCES, Collection
 from mpt_sweep.report.where import matching
 from mpt_sweep.specs.evaluations import Evaluation, Scale, current_revision
-from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, ImageSet, as_text
+from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, ImageSet
 from mpt_sweep.store.states import STATES, StoredRun
 from mpt_sweep.terminal import plural
 
 # Settings that follow from another: pooled along with it, and named only if they add something.
-_FOLLOWERS = {"train_data": ("test_data",), "ood": ("ood_data",), "ood_fit": ("ood_data",)}
-_FINGERPRINTS = ("train_data", "test_data", "ood_data")
-# Figures can be compared only between runs that agree on these.
-_TASK = ("dataset", *_FINGERPRINTS, "noise_levels")
+_FOLLOWERS = {
+    "train_data": ("test_data", "validation_data"),
+    "ood": ("ood_data",),
+    "ood_fit": ("ood_data", "validation_ood_data"),
+    "validation_ood": ("validation_ood_data",),
+}
+# Test figures can be compared only between runs that agree on these.
+_TASK = ("dataset", "train_data", "test_data", "ood_data", "noise_levels")
 TRIANGLE = ("test_accuracy", "noise_auc", "auroc_max_energy")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The report's options: which runs to keep, and which settings to split by or pool."""
+    """The report's options: which runs to keep, what to split by or pool, and what to tune by."""
 
     where: Sequence[str] = ()
     group_by: Sequence[str] = ()
     pool: Sequence[str] = ()
+    by: str | None = None
+
+    def pools(self, key: str) -> bool:
+        """Whether `--pool` names this setting, its component or a setting that it follows from."""
+        return any(
+            key == asked or key.startswith(f"{asked}.") or key in _FOLLOWERS.get(asked, ())
+            for asked in self.pool
+        )
 
 
 @dataclass(frozen=True)
@@ -39,13 +51,29 @@ class Panel:
     dataset: str
     variant: str
     runs: pd.DataFrame
-    sources: list[tuple[StoredRun, Evaluation]]
-    scales: list[dict[str, Scale]]
-    scores: list[str]
+    collection: Collection
 
     @property
     def title(self) -> str:
-        return f"{self.dataset} [{self.variant}]" if self.variant else self.dataset
+        return labels.titled(self.dataset, self.variant)
+
+    @property
+    def is_pretrained(self) -> bool:
+        return bool((self.runs["model"] == labels.PRETRAINED).any())
+
+    @cached_property
+    def sources(self) -> list[tuple[StoredRun, Evaluation]]:
+        return [self.collection.sources[at] for at in self.runs.index]
+
+    @cached_property
+    def scales(self) -> list[dict[str, Scale]]:
+        return [self.collection.scales[at] for at in self.runs.index]
+
+    @cached_property
+    def scores(self) -> list[str]:
+        """The OOD scores that were asked of any of these runs."""
+        asked = set().union(*self.scales)
+        return [score for score in self.collection.scores if f"auroc_{score}" in asked]
 
     @cached_property
     def image_sets(self) -> list[ImageSet]:
@@ -66,19 +94,8 @@ class Panel:
         return next((scales[figure] for scales in self.scales if figure in scales), Scale())
 
     def values(self, figure: str, part: str = "", *, with_diverged: bool = True) -> pd.Series:
-        """Each run's value, of `figure@part` if a part is named. A run without one is left out.
-
-        A diverged run counts as the figure's scale says, if the figure was asked of it.
-        """
-        column = f"{figure}@{part}" if part else figure
-        found = self.runs.get(column, pd.Series(None, self.runs.index)).astype(float)
-        if with_diverged:
-            counts_as = [
-                each[figure].if_diverged if figure in each else None for each in self.scales
-            ]
-            diverged = self.runs["status"] == "diverged"
-            found = found.mask(diverged, pd.Series(counts_as, self.runs.index, float))
-        return found.dropna()
+        """What each run counts as; see `Collection.values`."""
+        return self.collection.values(self.runs, figure, part, with_diverged=with_diverged)
 
     @cached_property
     def survived(self) -> pd.Series:
@@ -103,6 +120,37 @@ class Study:
     selection: Selection
     runs: pd.DataFrame
     panels: list[Panel]
+    # The runs that serve only as controls for α, and so are in none of those panels.
+    controls: list[Panel]
+
+    @cached_property
+    def with_controls(self) -> "Study":
+        """For the notices of a table that the controls are part of."""
+        return replace(self, panels=self.panels + self.controls, controls=[])
+
+    @cached_property
+    def with_result(self) -> pd.DataFrame:
+        return self.runs[self.runs["status"].isin(["finished", "diverged"])]
+
+    @cached_property
+    def control_of(self) -> pd.Series:
+        """By the index of a run at α > 1, that of its control, if this has a result."""
+        return controls.control_of(self.with_result, self.collection.settings)
+
+    def controlled(self, panel: Panel) -> Panel:
+        """Those of a panel's runs that have a control, and their controls.
+
+        `control` is the index of a pair's control, and `for_alpha` the α that the pair is about.
+        """
+        pairs = self.control_of[self.control_of.index.isin(panel.runs.index)]
+        treated = self.runs.loc[pairs.index].assign(control=pairs)
+        alphas = treated.groupby("control")["alpha"].first()
+        twins = self.runs.loc[alphas.index].assign(control=alphas.index, for_alpha=alphas)
+        return replace(panel, runs=pd.concat([treated.assign(for_alpha=treated["alpha"]), twins]))
+
+    @cached_property
+    def _counted(self) -> pd.DataFrame:
+        return self.runs.drop([at for panel in self.controls for at in panel.runs.index])
 
     @property
     def row_keys(self) -> list[str]:
@@ -114,11 +162,11 @@ class Study:
         """Every panel's three means, with its title as `dataset`.
 
         A setting is `unbeaten` if none on the same data and evaluation, in whichever panel, is
-        higher on all three.
+        higher on all three. Pretrained networks compete only with each other.
         """
         rivals: dict[object, list[pd.DataFrame]] = {}
         for panel in self.panels:
-            task = tuple(frozenset(panel.runs[key]) for key in _TASK)
+            task = (panel.is_pretrained, *(frozenset(panel.runs[key]) for key in _TASK))
             rivals.setdefault(task, []).append(panel.triangle_means().assign(dataset=panel.title))
         judged = (
             each.assign(unbeaten=statistics.unbeaten(each[list(TRIANGLE)].to_numpy()))
@@ -128,18 +176,18 @@ class Study:
 
     @cached_property
     def gaps(self) -> dict[str, int]:
-        status = self.runs["status"]
+        status = self._counted["status"]
         absent = [state for state in ("missing", *STATES) if state not in ("finished", "diverged")]
         counts: dict[str, int] = {state: int((status == state).sum()) for state in absent}
         counts["not fully evaluated"] = int(
-            ((status == "finished") & ~self.runs["evaluated"]).sum()
+            ((status == "finished") & ~self._counted["evaluated"]).sum()
         )
         return {name: count for name, count in counts.items() if count}
 
     @property
     def incomplete(self) -> list[str]:
         parts = [f"{count} {name}" for name, count in self.gaps.items()]
-        text = f"of {plural(len(self.runs), 'run')}, {', '.join(parts)}" if parts else ""
+        text = f"of {plural(len(self._counted), 'run')}, {', '.join(parts)}" if parts else ""
         if self.collection.unreadable:
             text += "; " * bool(text) + plural(len(self.collection.unreadable), "unreadable file")
         return [f"INCOMPLETE sweep: {text}. These are left out, not counted as 0."] if text else []
@@ -171,7 +219,17 @@ class Study:
             p.dataset in protocol.paper_grid()["dataset"] and p.differences for p in self.panels
         ):
             lines.append("Not the paper's full experiment; beside_paper says what differs.")
-        if stuck := int(self.runs["at_chance"].sum()):
+        if any(panel.is_pretrained for panel in self.panels):
+            lines.append(
+                "Runs marked pretrained have learnt from other images, which may resemble the OOD "
+                "sets. The paper's network is trained from scratch."
+            )
+        if aside := len(self.runs) - len(self._counted):
+            lines.append(
+                f"Left out: {plural(aside, 'control run')}, with α = 1 at a smaller lr; "
+                "see controls and verdicts."
+            )
+        if stuck := int(self._counted["at_chance"].sum()):
             lines.append(f"{plural(stuck, 'run')} ended at chance accuracy, counted as measured.")
         if any(panel.runs["trained_in"].nunique() > 1 for panel in self.panels):
             lines.append("precision=auto gave some runs bf16 and others fp32; see trained_in.")
@@ -204,49 +262,35 @@ def make_study(collection: Collection, selection: Selection) -> Study:
     if fixed := {"dataset", "loss"} & set(selection.pool):
         raise UserError(f"the tables are laid out by {fixed.pop()}, so it cannot be pooled")
     runs = matching(runs, selection.where)
-
-    def pooled(key: str) -> bool:
-        return any(
-            key == asked or key.startswith(f"{asked}.") or key in _FOLLOWERS.get(asked, ())
-            for asked in selection.pool
-        )
-
-    apart = [key for key in collection.settings if key not in AXES and not pooled(key)]
+    apart = [key for key in collection.settings if key not in AXES and not selection.pools(key)]
     apart += [
         k for k in selection.group_by if k not in (*apart, "dataset", "loss", "alpha", "seed")
     ]
+    aside = controls.only_controls(runs, collection.training)
+    aside &= "lr" not in (*selection.group_by, *selection.pool)
+    panels = make_panels(collection, runs[~aside], apart)
+    if any(panel.runs["run"].duplicated().any() for panel in panels):
+        raise UserError(
+            "--pool would count one run several times, once for each way in which it was "
+            "evaluated; choose one with --where"
+        )
+    # Labelled among all the runs, so that each names its rate.
+    split = make_panels(collection, runs, apart) if aside.any() else []
+    parts = (replace(panel, runs=panel.runs[aside[panel.runs.index]]) for panel in split)
+    set_aside = [panel for panel in parts if len(panel.runs)]
+    return Study(collection, selection, runs, panels, set_aside)
+
+
+def make_panels(collection: Collection, runs: pd.DataFrame, apart: Sequence[str]) -> list[Panel]:
+    """A panel for each data set and value of these settings. A loss's options join its name."""
     of_loss = [key for key in apart if key.startswith("loss.")]
     labelled = runs.copy()
     for name, group in runs.groupby("loss"):
-        details = _labels(group, of_loss).str.replace("loss.", "")
+        details = labels.differing(group, of_loss).str.replace("loss.", "")
         labelled.loc[group.index, "loss"] = [f"{name}({d})" if d else name for d in details]
-    panels = []
-    for dataset, group in labelled.groupby("dataset"):
-        variants = _labels(group, [key for key in apart if key not in of_loss])
-        for variant, members in group.groupby(variants, sort=False):
-            if members["run"].duplicated().any():
-                raise UserError(
-                    "--pool would count one run several times, once for each way in which it was "
-                    "evaluated; choose one with --where"
-                )
-            sources = [collection.sources[at] for at in members.index]
-            scales = [collection.scales[at] for at in members.index]
-            asked = set().union(*scales)
-            scores = [score for score in collection.scores if f"auroc_{score}" in asked]
-            panels.append(Panel(str(dataset), str(variant), members, sources, scales, scores))
-    return Study(collection, selection, runs, panels)
-
-
-def _labels(runs: pd.DataFrame, keys: list[str]) -> pd.Series:
-    """`key=value` for each of the keys that vary among these runs."""
-    varying = [key for key in keys if runs[key].nunique(dropna=False) > 1]
-    labels = pd.Series("", index=runs.index)
-    for key in sorted(varying, key=lambda key: key in _FINGERPRINTS):
-        parts = runs[key].map(
-            lambda value, key=key: "" if pd.isna(value) else f", {key}={as_text(value)}"
-        )
-        longer = labels + parts
-        minor = key in _FINGERPRINTS or key.endswith(("._target_", ".code"))
-        if not minor or longer.nunique() > labels.nunique():
-            labels = longer
-    return labels.str.removeprefix(", ")
+    others = [key for key in apart if key not in of_loss]
+    return [
+        Panel(str(dataset), str(variant), members, collection)
+        for dataset, group in labelled.groupby("dataset")
+        for variant, members in group.groupby(labels.variants(group, others), sort=False)
+    ]

@@ -1,4 +1,4 @@
-"""The paper's Tables 1–3, the chosen measurements, and the settings that none beats."""
+"""The paper's Tables 1–3, the chosen measurements, the controls and the unbeaten settings."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -8,12 +8,13 @@ import pandas as pd
 
 from mpt_sweep.report import statistics
 from mpt_sweep.report.statistics import Cell
-from mpt_sweep.report.study import TRIANGLE, Panel, Study
+from mpt_sweep.report.study import TRIANGLE, Panel, Study, make_panels
 from mpt_sweep.report.table import Best, Table, number
 from mpt_sweep.specs.evaluations import Scale
-from mpt_sweep.specs.runs import as_text
+from mpt_sweep.specs.runs import AXES, as_text
 
 _MOST_COLUMNS = 4
+_TRIANGLE_HEADER = ("test accuracy", "noise AUC", "AUROC max_energy")
 _PAPER_ORDER = ("energy", "max_energy", "softmax")
 
 
@@ -217,6 +218,47 @@ def measurements(study: Study, with_diverged: bool) -> list[Table]:
     return [table]
 
 
+def controls(study: Study) -> list[Table]:
+    """The table of each α above its control, if any control was asked for."""
+    serving = {*study.control_of, *(at for panel in study.controls for at in panel.runs.index)}
+    if not serving:
+        return []
+    runs = study.runs.loc[sorted({*serving, *study.control_of.index})]
+    apart = [key for key in study.collection.settings if key not in (*AXES, "lr")]
+    records = []
+    for panel in make_panels(study.collection, runs, apart):
+        by = [panel.runs[key] for key in ("loss", "alpha", "lr")]
+        values = pd.DataFrame({f: panel.values(f) for f in TRIANGLE}, panel.runs.index)
+        counts = {
+            "n": values["test_accuracy"].groupby(by).count(),
+            "diverged": (panel.runs["status"] == "diverged").groupby(by).sum(),
+        }
+        means = pd.concat([pd.DataFrame(counts), values.groupby(by).mean()], axis=1).reset_index()
+        # The step that all layers but the last take, which an α shares with its control.
+        means["step"] = (means["lr"] / means["alpha"]).map(lambda step: float(f"{step:.2g}"))
+        means = means.sort_values(["loss", "step", "alpha"], ascending=[True, False, False])
+        records += means.drop(columns="step").assign(dataset=panel.title).to_dict("records")
+    keys = ["dataset", "loss", "alpha", "lr", "n", "diverged"]
+    data = pd.DataFrame(records)[[*keys, *TRIANGLE]]
+    table = Table(
+        name="controls",
+        title="Each α beside its control",
+        caption="The control for α at the rate lr is α = 1 at lr/α. Means over seeds and batch "
+        "sizes, a diverged run counting as 0. The verdicts test the differences.",
+        data=data,
+        header=[*keys, *_TRIANGLE_HEADER],
+        rows=_triangle_rows(data),
+        notices=study.with_controls.notices(ood=True),
+        caveats=study.with_controls.caveats(ood=True),
+    )
+    return [table]
+
+
+def _triangle_rows(data: pd.DataFrame) -> list[list[str]]:
+    rows = data.itertuples(index=False)
+    return [[*map(as_text, row[:-3]), *map(number, row[-3:])] for row in rows]
+
+
 def unbeaten(study: Study) -> Table:
     """The settings that no other beats on accuracy, noise AUC and AUROC at once."""
     keys = ["dataset", "loss", "alpha", "batch_size", "n", "diverged"]
@@ -225,13 +267,11 @@ def unbeaten(study: Study) -> Table:
         name="unbeaten",
         title="Settings that none beats on all three",
         caption="Among all settings on the same data and evaluation. Means over seeds, a diverged "
-        "run counting as 0. Close means may differ by chance.",
+        "run counting as 0. Close means may differ by chance. These are test figures: to choose "
+        "settings, use validation and the best command.",
         data=data,
-        header=[*keys, "test accuracy", "noise AUC", "AUROC max_energy"],
-        rows=[
-            [*map(as_text, row[:-3]), *map(number, row[-3:])]
-            for row in data.itertuples(index=False)
-        ],
+        header=[*keys, *_TRIANGLE_HEADER],
+        rows=_triangle_rows(data),
         notices=study.notices(ood=True),
         caveats=study.caveats(ood=True),
     )

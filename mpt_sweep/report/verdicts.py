@@ -11,11 +11,16 @@ from mpt_sweep.report import statistics
 from mpt_sweep.report.statistics import Effect
 from mpt_sweep.report.study import Panel, Study
 from mpt_sweep.report.table import Best, Table, number
+from mpt_sweep.report.tuned import PLAIN, is_plain
 from mpt_sweep.specs.components import JOINT_LOSSES, MPT_LOSSES
 
 _JOINT = "1. joint beats conditional"
 _STABLE = "2. α > 1 improves stability and accuracy"
 _OOD = "3. α > 1 improves AUROC"
+_CONTROL = "control: α = 1 at lr/α"
+
+# A conclusion, the measure, what it is set against, and the effect.
+_Tests = Iterator[tuple[str, str, str, Effect]]
 
 
 def _views(panel: Panel, figure: str, label: str) -> Iterator[tuple[str, pd.Series]]:
@@ -25,46 +30,65 @@ def _views(panel: Panel, figure: str, label: str) -> Iterator[tuple[str, pd.Seri
         yield f"{label}, without diverged", panel.values(figure, with_diverged=False)
 
 
-def _against_baselines(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
+def _against_baselines(panel: Panel) -> _Tests:
     """Only for sweeps that go beyond the paper's losses."""
     runs = panel.runs
     loss, regularised = runs["loss"], runs["alpha"] > 1
     if loss.isin(MPT_LOSSES).all():
         return
-    candidates = loss[regularised].unique()
+    candidates, names = loss[regularised].unique(), loss.mask(is_plain(runs), PLAIN)
     baselines = [
-        name
-        for name in loss[runs["alpha"] == 1].unique()
-        if name == "conditional_ce" or name not in (*MPT_LOSSES, *candidates)
+        n for n in names[runs["alpha"] == 1].unique() if n not in (*MPT_LOSSES, *candidates)
     ]
     measures = {"test_accuracy": "test accuracy", "auroc_max_energy": "AUROC max_energy"}
-    for candidate, baseline in itertools.product(candidates, baselines):
-        sides = ((loss == candidate) & regularised, (loss == baseline) & (runs["alpha"] == 1))
-        name = "plain cross entropy" if baseline == "conditional_ce" else baseline
+    for candidate, name in itertools.product(candidates, baselines):
+        sides = ((loss == candidate) & regularised, (names == name) & (runs["alpha"] == 1))
         for metric, measure in list(measures.items())[: 2 if panel.scores else 1]:
             for label, found in _views(panel, metric, measure):
                 effect = statistics.paired_effect(runs, found, sides, ["batch_size"])
-                yield f"{candidate} at α > 1 beats {name}", label, effect
+                yield f"{candidate} at α > 1 beats {name}", label, f"{name}, same lr", effect
 
 
-def _effects(panel: Panel) -> Iterator[tuple[str, str, Effect]]:
+def _on_alpha(panel: Panel, match: list[str], against: str) -> _Tests:
+    """The runs at α > 1 against those at α = 1 that match them."""
     runs, views = panel.runs, partial(_views, panel)
-    loss, alpha = runs["loss"], runs["alpha"].where(runs["loss"].isin(MPT_LOSSES))
-    above_one = partial(
-        statistics.paired_effect, runs, sides=(alpha > 1, alpha == 1), match=["loss", "batch_size"]
-    )
-    for joint in JOINT_LOSSES:
-        for label, found in views("test_accuracy", f"test accuracy of {joint}"):
-            sides = (loss == joint, loss == "conditional_ce")
-            effect = statistics.paired_effect(runs, found, sides, ["alpha", "batch_size"])
-            yield _JOINT, label, effect
-    yield _STABLE, "share not diverged", above_one(panel.survived, is_share=True)
+    alpha = runs["alpha"].where(runs["loss"].isin(MPT_LOSSES))
+    above_one = partial(statistics.paired_effect, runs, sides=(alpha > 1, alpha == 1), match=match)
+    yield _STABLE, "share not diverged", against, above_one(panel.survived, is_share=True)
     for label, found in views("test_accuracy", "test accuracy"):
-        yield _STABLE, label, above_one(found)
+        yield _STABLE, label, against, above_one(found)
     for score in panel.scores[:3]:
         for label, found in views(f"auroc_{score}", f"AUROC {score}"):
-            yield _OOD, label, above_one(found)
+            yield _OOD, label, against, above_one(found)
+
+
+def _effects(panel: Panel, controlled: Panel) -> _Tests:
+    runs, loss = panel.runs, panel.runs["loss"]
+    for joint in JOINT_LOSSES:
+        for label, found in _views(panel, "test_accuracy", f"test accuracy of {joint}"):
+            sides = (loss == joint, loss == "conditional_ce")
+            effect = statistics.paired_effect(runs, found, sides, ["alpha", "batch_size"])
+            yield _JOINT, label, "conditional_ce", effect
+    has_control = not controlled.runs.empty
+    against = "α = 1, same lr" + ("" if has_control else "; no control")
+    yield from _on_alpha(panel, ["loss", "batch_size"], against)
+    if has_control:
+        yield from _on_alpha(controlled, ["control"], _CONTROL)
     yield from _against_baselines(panel)
+
+
+def _uncontrolled(study: Study) -> list[str]:
+    """Says how many runs at α > 1 lack a control, and how to add it."""
+    runs = study.with_result
+    treated = runs[runs["loss"].isin(MPT_LOSSES) & (runs["alpha"] > 1)]
+    if (lacking := treated[~treated.index.isin(study.control_of.index)]).empty:
+        return []
+    rates = sorted({float(f"{rate:.4g}") for rate in lacking["lr"] / lacking["alpha"]})
+    which = "" if len(lacking) == len(treated) else f" for {len(lacking)} of {len(treated)} runs"
+    return [
+        f"No control has been run{which}, so a gain from α may be only that of a smaller learning "
+        f"rate. To tell, repeat the sweep with alpha=1 lr={','.join(map(str, reversed(rates)))}."
+    ]
 
 
 def _interval(effect: Effect) -> str:
@@ -77,12 +101,16 @@ def _interval(effect: Effect) -> str:
 
 def verdicts(study: Study) -> Table:
     """Each conclusion's effects in each panel, with their intervals and verdicts."""
-    found = [(panel.title, *effect) for panel in study.panels for effect in _effects(panel)]
+    found = [
+        (panel.title, *test)
+        for panel in study.panels
+        for test in _effects(panel, study.controlled(panel))
+    ]
     records = [
         {"dataset": title, "conclusion": claim, "measure": measure}
         | asdict(effect)
-        | {"verdict": effect.verdict}
-        for title, claim, measure, effect in found
+        | {"verdict": effect.verdict, "against": against}
+        for title, claim, measure, against, effect in found
     ]
     rows = [
         [
@@ -104,8 +132,11 @@ def verdicts(study: Study) -> Table:
         "as 0 unless the row leaves its pair out. "
         "There is no correction for the number of tests.",
         data=pd.DataFrame(records).rename(columns={"mean": "effect"}),
-        header=["dataset", "conclusion", "measure", "seeds", "effect", "95% interval", "verdict"],
+        header=[
+            *("dataset", "conclusion", "measure", "against"),
+            *("seeds", "effect", "95% interval", "verdict"),
+        ],
         rows=rows,
-        notices=study.notices(ood=True),
-        caveats=study.caveats(ood=True),
+        notices=study.with_controls.notices(ood=True) + _uncontrolled(study),
+        caveats=study.with_controls.caveats(ood=True),
     )

@@ -21,6 +21,7 @@ template: |
   python -m mpt_sweep cancel DIR               end the sweep's SLURM jobs
   python -m mpt_sweep forget DIR               stop counting runs that are no longer wanted
   python -m mpt_sweep report DIR [DIR ...]     tables, figures, verdicts and one HTML page
+  python -m mpt_sweep best DIR                 the best run by validation; its folder comes last
   python -m mpt_sweep predict RUN IMAGES...    each image's class, OOD score and verdict
 
   == Groups (group=option) ==
