@@ -25,7 +25,7 @@ _NAMES = {
     "auroc_max_energy": "AUROC (max_energy)",
 }
 _MOST_TICKS = 10
-_CONTROL = ", control at lr/α"
+_CONTROL = ", control"
 
 # For each series, its place among the styles and a frame of `mean`, `low` and `high` by x.
 Series = dict[str, tuple[int, pd.DataFrame]]
