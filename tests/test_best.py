@@ -212,6 +212,13 @@ def test_networks_are_tuned_apart_and_controls_take_part(tmp_path):
     assert shown(pool=["model"]) == {"crelu-3-9": 0.7, "pretrained vit, frozen": 0.9}
 
 
+def test_an_option_that_wins_with_its_default_is_named(tmp_path):
+    slower = PRETRAINED.but(options=PRETRAINED.options | {"backbone_lr": 0.001})
+    store(tmp_path, [({"model": PRETRAINED}, 0.9), ({"model": slower}, 0.8)], **VALIDATION)
+    assert tuned(tmp_path)["settings"].tolist() == ["alpha=4, model.backbone_lr=default"]
+    assert "Chosen: the defaults." in best(collect([tmp_path]), "validation_accuracy", [])[1]
+
+
 def test_the_table_needs_validation_figures(tmp_path):
     store(tmp_path, seeds({}, 0.5))
     assert tuned_methods(study(tmp_path)) == []

@@ -144,6 +144,8 @@ def choose(collection: Collection, runs: pd.DataFrame, by: Criterion) -> Choice 
     # A run has a row for each way in which it was tested, with the same validation figure.
     by_seed = values.groupby([settings[values.index], runs.loc[values.index, "seed"]]).first()
     rounds = contest(by_seed.unstack(), by.scale)
+    # An option is not stored while it has its default, so one setting may have no name.
+    names = names.replace("", "the only settings" if settings.max() == 0 else "the defaults")
     return Choice(settings.sort_index(), names.groupby(settings).first(), rounds)
 
 
@@ -174,7 +176,7 @@ def best(collection: Collection, by: str, where: Sequence[str]) -> tuple[pd.Seri
         *(f"\n{_standings(each, choice, runs)}" for each in choice.rounds),
         "",
         *_left_out(collection, kept, judged),
-        f"Chosen: {choice.names[choice.settings[at]] or 'the only settings'}.",
+        f"Chosen: {choice.names[choice.settings[at]]}.",
         f"Of {plural(members.loc[finished.index, 'seed'].nunique(), 'finished run')} with them, "
         f"seed {runs.at[at, 'seed']} is the best, at {finished[at]:.4f}. Its folder is:",
     ]

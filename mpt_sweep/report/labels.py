@@ -8,7 +8,7 @@ from mpt_sweep.specs.runs import as_text
 
 FINGERPRINTS = ("train_data", "test_data", "ood_data", "validation_data", "validation_ood_data")
 PRETRAINED = "pretrained"
-_HASHES_AND_PATHS = ("._target_", ".code", ".fingerprint")
+_HASHES_AND_PATHS = ("._target_", ".code", ".fingerprint", ".arguments")
 
 
 def differing(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
@@ -44,9 +44,9 @@ def titled(dataset: str, variant: str) -> str:
 
 def network_name(run: pd.Series) -> str:
     """Such as `crelu-12-64`, or `pretrained resnet18, frozen`."""
-    if run["model"] == PRETRAINED:
+    if run["model"] == PRETRAINED and pd.notna(run.get("model.backbone")):
         frozen = ", frozen" if as_text(run.get("model.frozen")) == "True" else ""
-        return f"{PRETRAINED} {run.get('model.backbone')}{frozen}"
+        return f"{PRETRAINED} {run['model.backbone']}{frozen}"
     size = run.reindex(["model.depth", "model.width"]).dropna()
     return "-".join([run["model"], *map(as_text, size)])
 

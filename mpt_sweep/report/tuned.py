@@ -21,7 +21,7 @@ _PAPERS_SCORE = "max_energy"
 _FIGURES = {"test_accuracy": "test accuracy", "noise_auc": "noise AUC", "auroc": "AUROC"}
 _ANSWERS = {"supported": "better", "contradicted": "worse", "undecided": "undecided"}
 # Options of a network that are tuned like any setting, and do not make it another network.
-_TUNED_OPTIONS = ("model.head", "model.init")
+_TUNED_OPTIONS = ("model.head", "model.init", "model.backbone_lr")
 
 
 def is_plain(runs: pd.DataFrame) -> pd.Series:
@@ -46,12 +46,17 @@ def _tune(collection: Collection, runs: pd.DataFrame, by: Criterion) -> Iterator
     methods = runs["loss"].where(usual_prior, runs["loss"] + ", prior=" + runs["prior"])
     methods = methods.mask(is_plain(runs), PLAIN)
     keys = [key for key in collection.training if key not in ("loss", "prior", "seed")]
-    varying = [key for key in keys if key == "alpha" or runs[key].nunique() > 1]
+    varying = {"alpha", *(key for key in keys if runs[key].nunique() > 1)}
     for method in sorted(methods.unique(), key=lambda method: method != PLAIN):
         own = runs[methods == method]
         if choice := choose(collection, own, by):
             chosen = own.loc[choice.members]
-            settings = chosen.iloc[0][varying].dropna()
+            # An option is not stored while it has its default.
+            tried = [key for key in keys if own[key].nunique(dropna=False) > 1]
+            settings = chosen.iloc[0][[key for key in keys if key in varying or key in tried]]
+            settings = settings.mask(
+                settings.isna() & settings.index.isin(tried), "default"
+            ).dropna()
             takes_alpha = own["loss"].isin(MPT_LOSSES).any() or (own["alpha"] != 1).any()
             if method == PLAIN or not takes_alpha:
                 settings = settings.drop("alpha")
