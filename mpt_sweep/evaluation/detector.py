@@ -5,7 +5,7 @@ covariance squares their rounding errors.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import scores
-from mpt_sweep.evaluation.features import Outputs, SplitAtHead
+from mpt_sweep.evaluation.features import Outputs, SplitAtHead, outputs_of
+from mpt_sweep.specs.components import Component
 
 # Whole feature maps are large, so a detector that fits on them sees a sample of this many values.
 MOST_MAP_VALUES = 2**26
@@ -26,6 +27,26 @@ _SPARE = 16
 
 # The training set as (images, labels), in batches of the given size.
 Batches = Callable[[int], Iterable[tuple[Tensor, Tensor]]]
+# All that fitting has found.
+Fit = dict[str, Tensor]
+
+
+class Unstorable(UserError):
+    """A detector has no fit that could be stored and used again. The message says why."""
+
+
+class Fits:
+    """Where measuring leaves what prediction needs. This one keeps nothing."""
+
+    def fit(self, detector: Component) -> Fit:
+        """The fit that was kept for this detector, or else a `UserError` that says why not."""
+        raise Unstorable("it was not kept")
+
+    def keep_fit(self, detector: Component, fit: Fit | Unstorable) -> None:
+        """Keep a detector's fit, or the reason why it has none."""
+
+    def keep_thresholds(self, tables: dict[str, Tensor]) -> None:
+        """Keep these scores' `metrics.threshold_table`, each under its threshold's key."""
 
 
 class Detector:
@@ -38,6 +59,7 @@ class Detector:
     needs_gradient = False
     # How many training images are enough.
     most_images: float = math.inf
+    _fit: Fit
 
     def view(self, outputs: Outputs) -> Tensor | None:
         """What `fit` needs of a batch of training images; None to get the images themselves."""
@@ -49,9 +71,27 @@ class Detector:
     def fit_images(self, batches: Batches, size: int, device: torch.device) -> None:
         """Fit to the training images, in batches of at most `size`, if there is no view."""
 
+    def state_dict(self) -> Fit:
+        """What fitting has found, or else `Unstorable`."""
+        return self._fit
+
+    def load_state_dict(self, fit: Fit, device: torch.device) -> None:
+        """Take this in place of fitting, for use on `device`; or raise `Unstorable`."""
+        # Laid out as in a file, so that a stored fit repeats a new one's arithmetic.
+        self._fit = {name: each.to(device).contiguous() for name, each in fit.items()}
+
     def __call__(self, outputs: Outputs) -> Tensor:
         """A score for each image."""
         raise NotImplementedError
+
+
+def outputs_for(detectors: Collection[Detector], model: nn.Module, images: Tensor) -> Outputs:
+    """One forward pass that gives all that these detectors need."""
+    head = next((each.parts.head for each in detectors if each.parts), None)
+    if not any(each.needs_gradient for each in detectors):
+        return outputs_of(model, images, head)
+    with torch.enable_grad():
+        return outputs_of(model, images.clone().detach().requires_grad_(), head)
 
 
 class Odin(Detector):
@@ -108,13 +148,14 @@ class Mahalanobis(_OnFeatures):
         largest = spreads[-1].item()
         ridge = min(max(1e-6, 1e-13 * largest), 1e-6 * largest) or 1e-6
         whitening, centre = axes / (spreads + ridge).sqrt(), means.mean(dim=0)
-        self._whitening, self._centre = whitening.to(device), centre.to(device)
-        self._means = ((means - centre) @ whitening).to(device)
+        fit = {"whitening": whitening, "centre": centre, "means": (means - centre) @ whitening}
+        self.load_state_dict(fit, device)
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        white = (outputs.features.double() - self._centre) @ self._whitening
-        nearest = (self._means.square().sum(dim=1) - 2 * white @ self._means.T).argmin(dim=1)
-        return -(white - self._means[nearest]).square().sum(dim=1) / 2
+        white = (outputs.features.double() - self._fit["centre"]) @ self._fit["whitening"]
+        means = self._fit["means"]
+        nearest = (means.square().sum(dim=1) - 2 * white @ means.T).argmin(dim=1)
+        return -(white - means[nearest]).square().sum(dim=1) / 2
 
 
 class NearestNeighbours(_OnFeatures):
@@ -129,11 +170,14 @@ class NearestNeighbours(_OnFeatures):
         return nn.functional.normalize(features.double(), eps=1e-300)
 
     def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
-        self._k = min(self._k, len(values))
         # Centred, so that float32 is spent on what tells images apart.
         centre = sum(self._unit(block).sum(dim=0) for block in values.split(_ROWS)) / len(values)
         bank = torch.cat([self._row(self._unit(block) - centre) for block in values.split(_ROWS)])
-        self._centre, self._bank = torch.as_tensor(centre).to(device), bank.to(device)
+        self.load_state_dict({"centre": torch.as_tensor(centre), "bank": bank}, device)
+
+    def load_state_dict(self, fit: Fit, device: torch.device) -> None:
+        super().load_state_dict(fit, device)
+        self._bank, self._k = self._fit["bank"], min(self._k, len(fit["bank"]))
 
     @staticmethod
     def _row(points: Tensor) -> Tensor:
@@ -157,7 +201,12 @@ class NearestNeighbours(_OnFeatures):
         return kth
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        queries = self._unit(outputs.features) - self._centre
+        queries = self._unit(outputs.features) - self._fit["centre"]
+        if torch.compiler.is_exporting():  # a graph cannot branch on what float32 finds
+            bank = self._bank[:, :-1].double()
+            rough = bank.square().sum(dim=1) - 2 * queries @ bank.T
+            kth = rough.topk(self._k, dim=1, largest=False).indices[:, -1]
+            return -(bank[kth] - queries).square().sum(dim=1).sqrt()
         each = max(len(self._bank), (self._k + _SPARE) * self._bank.shape[1])
         pieces = queries.split(max(1, _MOST_DISTANCES // each))
         return -torch.cat([self._squared_distance(piece) for piece in pieces]).sqrt()
@@ -213,12 +262,13 @@ class VirtualLogit(_OnFeatures):
         rank = int((spreads > 1e-14 * spreads.sum()).sum())
         residual = axes[:, : len(spreads) - (self._d if self._d < rank else rank // 2)]
         lengths = [((block - origin) @ residual).norm(dim=1) for block in _in_float64(features)]
-        self._scale = top_logits.double().mean().item() / (torch.cat(lengths).mean().item() or 1)
-        self._origin, self._residual = origin.to(device), residual.to(device)
+        scale = top_logits.double().mean() / (torch.cat(lengths).mean().item() or 1)
+        self.load_state_dict({"origin": origin, "residual": residual, "scale": scale}, device)
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        length = ((self._features(outputs).double() - self._origin) @ self._residual).norm(dim=1)
-        return scores.energy(outputs.logits) - self._scale * length
+        centred = self._features(outputs).double() - self._fit["origin"]
+        length = (centred @ self._fit["residual"]).square().sum(dim=1).sqrt()
+        return scores.energy(outputs.logits) - self._fit["scale"] * length
 
 
 class Rectified(_OnFeatures):
@@ -234,7 +284,8 @@ class Rectified(_OnFeatures):
 
     def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
         flat = values.numpy().ravel("K")
-        self._limit = float(np.quantile(flat, np.float64(self._percentile), overwrite_input=True))
+        limit = np.quantile(flat, np.float64(self._percentile), overwrite_input=True)
+        self.load_state_dict({"limit": torch.tensor(float(limit), dtype=values.dtype)}, device)
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        return scores.energy(self.parts.head_on_maps(outputs.maps.clamp(max=self._limit)))
+        return scores.energy(self.parts.head_on_maps(outputs.maps.minimum(self._fit["limit"])))

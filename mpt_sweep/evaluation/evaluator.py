@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -15,9 +16,8 @@ from mpt_sweep.device_images import DeviceImages, fixed_batch, inference_batch, 
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import metrics, scores
 from mpt_sweep.evaluation.batching import Batcher
-from mpt_sweep.evaluation.detector import Detector
+from mpt_sweep.evaluation.detector import Detector, Fit, Fits, Unstorable, outputs_for
 from mpt_sweep.evaluation.entry import build_detector
-from mpt_sweep.evaluation.features import outputs_of
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import (
@@ -120,7 +120,8 @@ class _Fitting:
 class Evaluator:
     """Adds to `stored` what an evaluation lacks. It answers the questions of `Subject`.
 
-    `before_batch` is called before every batch, and may raise to leave the work.
+    `before_batch` is called before every batch, and may raise to leave the work. `fits` gets the
+    fitted detectors and the thresholds, and a detector that it already has is not fitted again.
     """
 
     def __init__(
@@ -131,11 +132,14 @@ class Evaluator:
         stored: dict[str, Values],
         load: Callable[[ImageSet], DeviceImages],
         before_batch: Callable[[], None] = lambda: None,
+        fits: Fits | None = None,
     ) -> None:
         self._model, self._run, self._evaluation = model.eval(), run, evaluation
         self._stored, self._load, self._before_batch = stored, load, before_batch
         self._inside_passes: dict[ImageSet, _Pass] = {}
         self._ood_passes: dict[tuple[ImageSet, ImageSet], _Pass] = {}
+        self._fits = fits or Fits()
+        self._unfitted: dict[str, Component] = {}
         self._unfittable: set[str] = set()
         parts = (run.settings.model, *evaluation.detectors)
         self._batcher = Batcher(may_be_coupled=any(each.target for each in parts))
@@ -167,8 +171,8 @@ class Evaluator:
 
     def threshold(self, score: Component) -> float:
         """The highest value of the score that 95% of the evaluation's `threshold_set` reach."""
-        values = self._inside_pass(self._evaluation.threshold_set).scores[score.key]
-        return scores.as_score(score.key, metrics.threshold_95(values))
+        table = self._threshold_tables[self._evaluation.threshold_key(score)]
+        return scores.as_score(score.key, metrics.threshold_keeping(table, metrics.USUAL_SHARE))
 
     def separation(self, score: Component, inside: ImageSet, outside: ImageSet) -> Values:
         """How well the score tells the test or validation images from a set of outliers."""
@@ -217,14 +221,27 @@ class Evaluator:
         specs = [score for score in self._scores if score in self._evaluation.detectors]
         if not specs:
             return {}
-        sample, classes = next(iter(self._inputs(self._run.train)))[0][:2], self._run.train.classes
-        return {spec.key: build_detector(spec, self._model, sample, classes) for spec in specs}
+        sample = next(iter(self._inputs(self._run.train)))[0][:2]
+        return {spec.key: self._detector(spec, sample) for spec in specs}
+
+    def _detector(self, spec: Component, sample: Tensor) -> Detector:
+        """With its stored fit if that can be used, and otherwise noted as still to be fitted."""
+        build = partial(build_detector, spec, self._model, sample, self._run.train.classes)
+        detector, fit = build(), None
+        if not detector.needs_fit:
+            return detector
+        with suppress(UserError):
+            fit = self._fits.fit(spec)
+            detector.load_state_dict(fit, sample.device)
+            return detector
+        self._unfitted[spec.key] = spec
+        return detector if fit is None else build()  # a failed load leaves a part of the fit
 
     @cached_property
     def _training_pass(self) -> _Pass:
         """It also fits the detectors, which see no other data."""
         inputs, right = self._inputs(self._run.train), []
-        fittings = {key: _Fitting(each) for key, each in self._detectors.items() if each.needs_fit}
+        fittings = {k: _Fitting(each) for k, each in self._detectors.items() if k in self._unfitted}
         for found in self._batches(inputs, tuple(fittings), fitting=True):
             right.append(found["right"])
             gathering = [key for key in fittings if key in found]
@@ -236,15 +253,36 @@ class Evaluator:
             if not fitting.finish(inputs, fixed_batch(*self._run.train.size), self._device):
                 self._unfittable.add(key)
             self._model.eval()
+            self._fits.keep_fit(self._unfitted[key], self._fit_of(key))
         return _Pass(_share(right))
+
+    def _fit_of(self, key: str) -> Fit | Unstorable:
+        if key in self._unfittable:
+            return Unstorable("the network overflows on every training image")
+        try:
+            return self._detectors[key].state_dict()
+        except Unstorable as reason:
+            return reason
 
     def _inside_pass(self, images: ImageSet) -> _Pass:
         """Over the test or the validation images."""
         if images not in self._inside_passes:
-            if any(each.needs_fit for each in self._detectors.values()):
+            if self._detectors and self._unfitted:
                 _ = self._training_pass
             self._inside_passes[images] = self._pass(self._inputs(images), self._scores)
         return self._inside_passes[images]
+
+    @cached_property
+    def _threshold_tables(self) -> dict[str, np.ndarray]:
+        """For each threshold that is not stored yet, by its key. They go to `fits` too."""
+        asked = self._evaluation
+        found = self._inside_pass(asked.threshold_set).scores
+        keys = {asked.threshold_key(score): score.key for score in self._scores}
+        tables = {
+            k: metrics.threshold_table(found[s]) for k, s in keys.items() if k not in self._stored
+        }
+        self._fits.keep_thresholds({key: torch.from_numpy(each) for key, each in tables.items()})
+        return tables
 
     def _pass(self, inputs: Inputs, asked: list[Component]) -> _Pass:
         """Accuracy and scores from one forward pass."""
@@ -271,10 +309,7 @@ class Evaluator:
     ) -> dict[str, Tensor]:
         """Under each key, the images' scores or, when `fitting`, what its detector is fitted to."""
         detectors = {key: self._detectors[key] for key in keys if key not in scores.RANKINGS}
-        head = next((each.parts.head for each in detectors.values() if each.parts), None)
-        with_gradient = any(each.needs_gradient for each in detectors.values())
-        with torch.set_grad_enabled(with_gradient):
-            outputs = outputs_of(self._model, images.detach().requires_grad_(with_gradient), head)
+        outputs = outputs_for(detectors.values(), self._model, images)
         logits, sound = outputs.logits.detach(), outputs.sound
         found = {"logits": logits, "labels": labels, "sound": sound}
         found["right"] = scores.classes(logits, sound) == labels

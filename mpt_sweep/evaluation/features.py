@@ -50,8 +50,9 @@ def _trace(
 
     def note(module: nn.Module, args: tuple[object, ...]) -> None:
         given = args[0] if args else None
-        is_batch = isinstance(given, Tensor) and given.dim() > 1 and len(given) == len(images)
-        if isinstance(given, Tensor) and is_batch and given.is_floating_point():
+        if not isinstance(given, Tensor) or given.dim() < 2 or not given.is_floating_point():
+            return
+        if given.shape[0] == images.shape[0]:  # len() would fix an exported graph's batch size
             calls.append((module, given))
 
     hooks = [module.register_forward_pre_hook(note) for module in watched]

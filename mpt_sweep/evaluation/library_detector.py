@@ -11,10 +11,20 @@ from pytorch_ood import api, detector
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mpt_sweep.errors import UserError
+from mpt_sweep import streams
+from mpt_sweep.errors import UserError, summary
 from mpt_sweep.evaluation.batching import halving, is_out_of_memory
-from mpt_sweep.evaluation.detector import MOST_MAP_VALUES, Batches, Detector, principal_dimensions
+from mpt_sweep.evaluation.detector import (
+    MOST_MAP_VALUES,
+    Batches,
+    Detector,
+    Fit,
+    Unstorable,
+    outputs_for,
+    principal_dimensions,
+)
 from mpt_sweep.evaluation.features import Outputs, SplitAtHead
+from mpt_sweep.evaluation.plain_state import NotPlain, PlainState
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 
@@ -57,6 +67,8 @@ class LibraryDetector(Detector):
         if not isinstance(self._inner, api.Detector):
             raise UserError(f"{spec.target} is not a pytorch_ood.api.Detector")
         self._move(sample.device)
+        self._model, self._sample, self._from_library = model, sample, from_library
+        self._state = PlainState(self._inner, model) if self._inner.requires_fit else None
         self.needs_fit, self._shortcut = self._inner.requires_fit, self._find_shortcut()
         if self.parts and self._shortcut == "feature_maps":
             self.most_images = math.ceil(MOST_MAP_VALUES / self.parts.sample.maps[0].numel())
@@ -137,6 +149,41 @@ class LibraryDetector(Detector):
     def fit_images(self, batches: Batches, size: int, device: torch.device) -> None:
         halving(lambda smaller: self._inner.fit(batches(smaller)), size)
         self._move(device)
+
+    def state_dict(self) -> Fit:
+        assert self._state
+        try:
+            return self._state.state_dict() | self._trial_scores()
+        except NotPlain as error:
+            raise Unstorable(str(error)) from None
+        except Exception as error:  # a user's class that cannot be stored is still measured
+            raise Unstorable(f"its state cannot be taken: {summary(error)}") from None
+
+    def load_state_dict(self, fit: Fit, device: torch.device) -> None:
+        assert self._state
+        try:
+            self._state.load_state_dict(fit)
+            self._move(device)
+            found = self._trial_scores()
+        except Exception as error:  # a user's class can fail in any way without its state
+            raise Unstorable(f"its attributes do not restore it: {summary(error)}") from None
+        for name in found.keys() & fit.keys():
+            # Loosely, since it may have been fitted on another device.
+            slack = 0.02 * fit[name].nan_to_num(0, 0, 0).abs().max().item()
+            if not torch.allclose(found[name], fit[name], atol=slack, equal_nan=True):
+                raise Unstorable("with its attributes restored, it gives other scores")
+
+    @torch.no_grad()
+    def _trial_scores(self) -> Fit:
+        """Of a user's class on noise. They show if it keeps a part of its fit somewhere else."""
+        if self._from_library:
+            return {}
+        shape, device = (4, *self._sample.shape[1:]), self._sample.device
+        with streams.seeded(streams.torch_seed("detector")):
+            images = (2 * torch.rand(shape) - 1).to(device, self._sample.dtype)
+            found = self(outputs_for([self], self._model, images))
+        self._model.eval()
+        return {f"scores of noise {shape}": found.double().cpu()}
 
     def __call__(self, outputs: Outputs) -> Tensor:
         predict = getattr(self._inner, f"predict_{self._shortcut}", None)

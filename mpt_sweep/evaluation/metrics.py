@@ -1,12 +1,27 @@
 """How well a score separates two sets. In-distribution is the positive class and scores higher."""
 
+import math
+
 import numpy as np
+
+# The share of in-distribution images that a threshold keeps, unless another is asked for.
+USUAL_SHARE = 0.95
+_STEPS = 1000
+
+
+def threshold_table(inside: np.ndarray) -> np.ndarray:
+    """The highest thresholds that 100%, 99.9%, ... 0.1% of the in-distribution scores reach."""
+    return np.sort(inside)[len(inside) * np.arange(_STEPS) // _STEPS]
+
+
+def threshold_keeping(table: np.ndarray, share: float) -> float:
+    """The entry of a `threshold_table` for this share, or for the next larger one that it has."""
+    return float(table[min(math.floor(round(_STEPS * (1 - share), 6)), _STEPS - 1)])
 
 
 def threshold_95(inside: np.ndarray) -> float:
     """The highest threshold that at least 95% of the in-distribution scores reach."""
-    rejected = len(inside) // 20
-    return float(np.partition(inside, rejected)[rejected])
+    return threshold_keeping(threshold_table(inside), USUAL_SHARE)
 
 
 def separation(inside: np.ndarray, outside: np.ndarray) -> dict[str, float]:

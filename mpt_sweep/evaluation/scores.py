@@ -1,6 +1,7 @@
-"""OOD scores from logits, in float64. Higher means in-distribution, and none uses α.
+"""Classes, probabilities and OOD scores from logits, in float64.
 
-An image on which the network overflows gets `LOWEST` under every score, and no class.
+A higher score means in-distribution, and no score uses α. An image on which the network overflows
+gets `LOWEST` under every score, and no class.
 """
 
 from collections.abc import Callable
@@ -8,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from mpt_sweep.specs.runs import Training
 
 # Finite, so that it can be a threshold in a JSON file.
 LOWEST = torch.finfo(torch.float64).min
@@ -19,13 +22,27 @@ def is_sound(logits: Tensor, inner: Tensor | None = None) -> Tensor:
 
     A logit of -inf only rules its class out, as long as another class is left.
     """
-    sound = logits.amax(dim=1).isfinite()
-    return sound if inner is None else sound & inner.abs().amax(dim=1).isfinite()
+    # Not by their maximum, which in onnxruntime passes over NaN.
+    sound = (logits < torch.inf).all(dim=1) & (logits > -torch.inf).any(dim=1)
+    return sound if inner is None else sound & (inner.abs() < torch.inf).all(dim=1)
 
 
 def classes(logits: Tensor, sound: Tensor) -> Tensor:
     """Each image's predicted class, or `NO_CLASS` if it is not sound."""
     return logits.argmax(dim=1).where(sound, NO_CLASS)
+
+
+def probabilities(logits: Tensor, sound: Tensor, training: Training) -> Tensor:
+    """The distribution over classes that the loss fitted to the labels; zeros if not sound.
+
+    That is the softmax of αf, where α is 1 for a loss that takes none, or under LogitNorm of f
+    scaled to length 1 / temperature.
+    """
+    logits = logits.double()
+    if training.loss.name == "logit_norm":
+        length = logits.square().sum(dim=1, keepdim=True).sqrt().clamp(min=1e-7)
+        logits = logits / (length * training.loss.options["temperature"])
+    return (training.alpha * logits).softmax(dim=1).where(sound[:, None], 0)
 
 
 def rankable(scores: Tensor, sound: Tensor) -> Tensor:

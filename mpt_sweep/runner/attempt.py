@@ -13,6 +13,7 @@ from mpt_sweep.evaluation.evaluator import Evaluator
 from mpt_sweep.installation import code_version
 from mpt_sweep.models.build import build_model
 from mpt_sweep.runner.device import WorkerDevice
+from mpt_sweep.runner.fits import StoredFits
 from mpt_sweep.runner.messages import Progress
 from mpt_sweep.runner.tensors import read_tensors, read_weights, write_tensors
 from mpt_sweep.specs.evaluations import Trial, merge_evaluations
@@ -230,9 +231,10 @@ class Attempt:
         self._device.release_memory()
         layout = hardware.inference_layout(run.settings.model)
         hardware.place(model, run.settings.model, self._device.device, layout)
+        load, fits = self._device.load, StoredFits(self._folder, record, self._claim.check)
         try:
             for evaluation in self.trial.evaluations:
-                evaluator = Evaluator(model, run, evaluation, stored, self._device.load, pause)
+                evaluator = Evaluator(model, run, evaluation, stored, load, pause, fits)
                 yield from evaluator.measure()
         except Exception:
             # A measurement that fails must not cost the training.

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Protocol, TypeVar
@@ -11,13 +12,30 @@ from pydantic import ConfigDict, field_validator
 
 from mpt_sweep.specs.base import Spec, digest
 from mpt_sweep.specs.components import LOGIT_SCORES, Component
-from mpt_sweep.specs.runs import ImageSet, OodFit, Run, Training
+from mpt_sweep.specs.runs import ImageSet, OodFit, Run, Training, as_text
 
 TRAIN_KEY = "train"
 
 Values = dict[str, float]
 # The name that a component's figures go by, where its own is not enough; by its key.
 Labels = Mapping[str, str]
+
+
+def labels_of(components: Sequence[Component]) -> dict[str, str]:
+    """The label of each, by key. Those that share a name are told apart by their options."""
+    parts = {each.key: each for each in components}
+    names = Counter(part.name for part in parts.values())
+
+    def label(part: Component) -> str:
+        peers = [other.details() for other in parts.values() if other.name == part.name]
+        differing = [
+            f"{key}={as_text(value)}"
+            for key, value in part.details().items()
+            if any(peer.get(key) != value for peer in peers)
+        ]
+        return f"{part.name}({', '.join(differing)})"
+
+    return {key: label(s) if names[s.name] > 1 else s.name for key, s in parts.items()}
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """The files of one run, under out_dir/runs/<name>."""
 
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from mpt_sweep import atomic
+from mpt_sweep.specs.components import Component
 from mpt_sweep.store.reading import Unreadable, read
 from mpt_sweep.store.records import Failure, Record
 
@@ -19,6 +21,11 @@ def make_folder(folder: Path) -> None:
     if folder.parent.name == "runs":
         folder.parent.mkdir(exist_ok=True)
     folder.mkdir(exist_ok=True)
+
+
+def file_name(score: Component) -> str:
+    """Its key, with whatever a user has called it made fit for a file's name."""
+    return re.sub(r"\W+", "_", score.name, flags=re.ASCII)[:32] + score.key[len(score.name) :]
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,15 @@ class RunFolder:
     @property
     def weights(self) -> Path:
         return self.path / "weights.safetensors"
+
+    @property
+    def thresholds(self) -> Path:
+        """Each score's thresholds, for any share of in-distribution images to keep."""
+        return self.path / "thresholds.safetensors"
+
+    def fit(self, detector: Component) -> Path:
+        """What fitting this detector to the training images has found."""
+        return self.path / f"fit-{file_name(detector)}.safetensors"
 
     @property
     def record(self) -> Path:
