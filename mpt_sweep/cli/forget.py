@@ -33,7 +33,8 @@ def forget(parser: ArgumentParser, arguments: list[str]) -> int:
     parser.add_argument(
         "--delete-results",
         action="store_true",
-        help="also delete the records, weights and checkpoints of the runs that --where chooses",
+        help="also delete the records, weights, checkpoints and fitted detectors of the runs "
+        "that --where chooses",
     )
     options = parser.parse_args(arguments)
     out_dir, delete = absolute(options.dir), options.delete_results

@@ -20,6 +20,8 @@ _COMMANDS = {
     "report": "report",
     "best": "best",
     "predict": "predict",
+    "export": "export",
+    "refit": "refit",
 }
 
 

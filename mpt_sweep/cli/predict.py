@@ -3,22 +3,60 @@
 import json
 from argparse import ArgumentParser
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mpt_sweep.data import decoding, depth, files
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.terminal import columns, note
+
+if TYPE_CHECKING:
+    from mpt_sweep.inference import Prediction, TrainedModel
 
 _IMAGES_AT_ONCE = 20_000
 
 
-def predict(parser: ArgumentParser, arguments: list[str]) -> int:
-    """Give each image's class, OOD score and verdict, from a finished run."""
+def add_run(parser: ArgumentParser) -> None:
+    """The arguments that choose a finished run."""
     parser.add_argument("run", type=Path, metavar="RUN", help="a folder under out_dir/runs")
-    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGES", help="files or folders")
-    parser.add_argument("--score", choices=LOGIT_SCORES, default="max_energy")
     parser.add_argument(
         "--model", metavar="TARGET", help="the _target_ of your own model, to allow its import"
+    )
+
+
+def add_verdict(parser: ArgumentParser) -> None:
+    """The arguments that decide which images are called OOD."""
+    parser.add_argument(
+        "--score",
+        default="max_energy",
+        metavar="NAME",
+        help="max_energy (the default), energy, softmax, or the name or _target_ of a detector "
+        "that the run was measured with",
+    )
+    parser.add_argument(
+        "--keep",
+        type=float,
+        default=0.95,
+        metavar="SHARE",
+        help="the share of the validation images, or else of the test images, that the threshold "
+        "accepts (0.95)",
+    )
+
+
+def describe_verdict(model: "TrainedModel", score: str, keep: float) -> str:
+    """Which images are called OOD, in a sentence."""
+    return (
+        f"OOD: {score} below {model.threshold(score, keep):.6g}, which {100 * keep:g}% of the "
+        f"{model.score_named(score).threshold_set} images reach."
+    )
+
+
+def predict(parser: ArgumentParser, arguments: list[str]) -> int:
+    """Give each image's class, OOD score, verdict and probability, from a finished run."""
+    add_run(parser)
+    parser.add_argument("images", nargs="+", type=Path, metavar="IMAGES", help="files or folders")
+    add_verdict(parser)
+    parser.add_argument(
+        "--probabilities", action="store_true", help="give the probability of every class too"
     )
     parser.add_argument(
         "--bit-depth",
@@ -43,30 +81,44 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
     import torch
 
     from mpt_sweep.device_images import inference_batch, to_input
-    from mpt_sweep.hardware import tune_process
-    from mpt_sweep.inference import load_model
+    from mpt_sweep.inference import load_model, on_best_device
 
-    model, rows = load_model(options.run, options.model), []
-    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    tune_process(device)
-    model.to(device)
+    model = load_model(options.run, options.model)
+    device = on_best_device(model)
+    model.judge(options.score, options.keep)  # refuses before any image is decoded
     size = inference_batch(device, model.shape.height, model.shape.width)
     bits = options.bit_depth or model.bit_depth
+    rows: list[dict[str, Any]] = []
     for start in range(0, len(paths), _IMAGES_AT_ONCE):
         chosen = paths[start : start + _IMAGES_AT_ONCE]
         images = decoding.decode_all("the arguments", chosen, model.shape, bits or 16)
         depth.check_for_model(images.peaks, bits)
         for batch in torch.from_numpy(images.pixels).split(size):
-            rows += model.predict(to_input(batch.to(device)), options.score)
+            for each in model.predict(to_input(batch.to(device)), options.score, options.keep):
+                rows.append(_row(paths[len(rows)], each, options.probabilities))
 
-    header = ("image", "class", "score", "verdict")
-    results = [
-        (path, row.label, row.score, "in-distribution" if row.in_distribution else "OOD")
-        for path, row in zip(paths, rows, strict=True)
-    ]
-    note(f"OOD: {options.score} below {rows[0].threshold:.6g}, which 95% of the test images reach.")
-    if options.json:
-        print(json.dumps([dict(zip(header, result, strict=True)) for result in results], indent=1))
-    else:
-        print(columns(header, ((p, c, f"{s:.6g}", v) for p, c, s, v in results)))
+    note(describe_verdict(model, options.score, options.keep))
+    print(json.dumps(rows, indent=1) if options.json else _table(rows))
     return 0
+
+
+def _row(path: str, found: "Prediction", every_class: bool) -> dict[str, Any]:
+    return {
+        "image": path,
+        "class": found.label,
+        "score": found.score,
+        "verdict": "in-distribution" if found.in_distribution else "OOD",
+        "probability": found.probability,
+    } | ({"probabilities": found.probabilities} if every_class else {})
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    def cells(row: dict[str, Any]) -> list[str]:
+        shares = (row["probability"], *row.get("probabilities", {}).values())
+        words = [row["image"], row["class"], f"{row['score']:.6g}", row["verdict"]]
+        return words + [f"{share:.4f}" for share in shares]
+
+    classes = (f"p({name})" for name in rows[0].get("probabilities", ()))
+    return columns(
+        ("image", "class", "score", "verdict", "probability", *classes), map(cells, rows)
+    )

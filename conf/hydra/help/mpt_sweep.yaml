@@ -23,6 +23,8 @@ template: |
   python -m mpt_sweep report DIR [DIR ...]     tables, figures, verdicts and one HTML page
   python -m mpt_sweep best DIR                 the best run by validation; its folder comes last
   python -m mpt_sweep predict RUN IMAGES...    each image's class, OOD score and verdict
+  python -m mpt_sweep export RUN               one ONNX file that gives the same answers
+  python -m mpt_sweep refit RUN                store a fitted detector that a run lacks
 
   == Groups (group=option) ==
   $APP_CONFIG_GROUPS
