@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import textwrap
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -37,8 +38,11 @@ _MOST_BYTES = 2**31 - 2**24
 _TOLERANCE = 2e-3
 
 
-class _WideConstants(TorchFunctionMode):
-    """Hands numbers to float64 arithmetic as tensors, which the exporter does not round."""
+class _Exportable(TorchFunctionMode):
+    """Restates two things that the exporter gets wrong.
+
+    It cannot follow `.data`, and it rounds a Python number to float32 even in float64 arithmetic.
+    """
 
     _ARITHMETIC = re.compile(r"(__r?)?(add|sub|mul|(true)?div|[gl][te]|where|clamp|normalize)(__)?")
 
@@ -46,6 +50,8 @@ class _WideConstants(TorchFunctionMode):
         def widen(value: Any) -> Any:
             return torch.tensor(value, dtype=torch.float64) if type(value) is float else value
 
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
         kwargs = kwargs or {}
         is_wide = args and isinstance(args[0], Tensor) and args[0].dtype is torch.float64
         if is_wide and self._ARITHMETIC.fullmatch(getattr(func, "__name__", "")):
@@ -61,7 +67,7 @@ class _Pipeline(nn.Module):
         self._threshold = torch.tensor(model.threshold(score, keep), dtype=torch.float64)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        with _WideConstants():
+        with _Exportable():
             found = self._judge(to_input(pixels))
         found["class"] = found["class"].clamp(min=-1)
         found["threshold"] = self._threshold.clone()
@@ -108,7 +114,7 @@ def export_model(
         name = trained.record.run.settings.model.name
         raise UserError(
             f"model {name} with score {score} cannot be exported, so nothing was written: "
-            f"{summary(error)}"
+            f"{textwrap.shorten(summary(error), 200)}"
         ) from error
     path = Path(out or f"{trained.record.run.name}-{file_name(chosen.spec)}.onnx")
     atomic.write(path, content)

@@ -29,7 +29,9 @@ from samples import component, digits, run_here, training, trial
 
 LIBRARY = "pytorch_ood.detector."
 BUILT_IN = ["odin", "mahalanobis", "knn", "vim", "react"]
-FROM_LIBRARY = [LIBRARY + name for name in ("GEN", "KLMatching", "KNN", "RMD", "ViM", "VRA")]
+FROM_LIBRARY = [
+    LIBRARY + name for name in ("GEN", "KLMatching", "KNN", "Mahalanobis", "RMD", "ViM", "VRA")
+]
 
 
 def detector(given):
@@ -113,7 +115,7 @@ def test_a_new_ood_set_reuses_the_fits_and_gets_the_same_figures(measured, tmp_p
     assert sweep.measure(*BUILT_IN, *FROM_LIBRARY, ood=(sweep.ood,)) == measured.figures
 
 
-def test_validation_images_set_the_thresholds(tmp_path, command):
+def test_validation_images_set_the_thresholds(tmp_path):
     sweep, held_out = Sweep(tmp_path), digits(slice(600, 700))
     [validation] = sweep.cache.get("digits", "held out", lambda: {"validation": held_out})
     sweep.measure("knn", validation=validation)
@@ -314,7 +316,7 @@ def test_the_file_gives_predicts_answers_without_this_package(
     measured, tmp_path, monkeypatch, command
 ):
     monkeypatch.chdir(tmp_path)
-    exported = ["max_energy", "softmax", "mahalanobis", "knn", "vim", "react"]
+    exported = ["max_energy", "mahalanobis", "knn", "vim", "react", LIBRARY + "Mahalanobis"]
     files = [command("export", measured.run, "--score", s, "--keep", 0.9).strip() for s in exported]
     assert sorted(files) == sorted(path.name for path in tmp_path.iterdir())
     photos = named.photos(None).pixels
@@ -365,6 +367,11 @@ def test_the_file_keeps_confident_images_apart_and_flags_an_overflow(
     expected = np.array([each.score for each in model.predict(images, "softmax")])
     assert -1e-20 < expected.max() < 0
     assert values == pytest.approx(expected, rel=1e-3, abs=0)
+
+
+def test_export_without_its_extra_gives_the_install_command(measured, monkeypatch, command):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert "pip install 'mpt-sweep[export]'" in command("export", measured.run, status=2)
 
 
 def test_a_file_that_disagrees_with_predict_is_not_kept(measured, tmp_path, monkeypatch):
