@@ -82,6 +82,13 @@ def evaluation(folder: Path, scale: int) -> Rows:
         )
     images = inputs.save_files(folder / "images", 1000 * scale, 32, "png")
     yield "`predict`, 1,000 PNG files", ours(folder, "predict", only_run(folder), images)
+    knn = (only_run(folder), "--score", "knn")
+    yield "the same with `--score knn`", ours(folder, "predict", *knn, images)
+    yield "`export`", ours(folder, "export", only_run(folder))
+    yield "`export --score knn`", ours(folder, "export", *knn)
+    np.savez(folder / "third.npz", images=inputs.patches(2000 * scale, 32, seed=10))
+    again = (*command, "detector=knn", "extra_ood=[third.npz]")
+    yield "another OOD set of 2,000 with the stored `knn`", ours(folder, *again)
 
 
 def _three_scores(folder: Path) -> tuple[float, float]:
