@@ -351,4 +351,4 @@ def load_model(
         ) from None
     except RuntimeError as error:
         raise UserError(f"{folder.weights} does not fit the model: {error}") from None
-    return TrainedModel(network, record, folder).eval()
+    return TrainedModel(network, record, RunFolder(folder.path.absolute())).eval()

@@ -1,6 +1,7 @@
 """Stored detectors, predict's shares and probabilities, and the exported file."""
 
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.special import softmax
+from second_device import DEVICE, second_device
 
 import mpt_sweep
 from harness import ROOT, digit_images
@@ -113,6 +115,31 @@ def test_a_new_ood_set_reuses_the_fits_and_gets_the_same_figures(measured, tmp_p
     sweep.measure(*BUILT_IN, *FROM_LIBRARY)
     monkeypatch.delattr(evaluator.Evaluator, "_training_pass")
     assert sweep.measure(*BUILT_IN, *FROM_LIBRARY, ood=(sweep.ood,)) == measured.figures
+
+
+@pytest.mark.parametrize("score", [*BUILT_IN, LIBRARY + "KLMatching", LIBRARY + "RMD"])
+def test_a_stored_fit_follows_the_model_to_another_device(measured, score):
+    model, images = mpt_sweep.load_model(measured.run), measured.images[:8]
+    expected = [each.score for each in model.predict(images, score)]
+    with second_device():
+        found = [each.score for each in model.to(DEVICE).predict(images, score)]
+    assert found == pytest.approx(expected, rel=1e-3)
+
+
+def test_odin_gets_its_gradient_in_inference_mode(measured):
+    model = mpt_sweep.load_model(measured.run)
+    with torch.inference_mode():
+        found = model.predict(model.preprocess(measured.images[:8]), "odin")
+    assert found == model.predict(measured.images[:8], "odin")
+
+
+def test_a_model_can_be_sent_to_another_process_and_folder(measured, tmp_path, monkeypatch):
+    monkeypatch.chdir(measured.run.parent)
+    model = mpt_sweep.load_model(measured.run.name)
+    expected, sent = model.predict(measured.images, "vim"), pickle.loads(pickle.dumps(model))
+    monkeypatch.chdir(tmp_path)
+    assert sent.predict(measured.images, "vim") == expected
+    assert sent.predict(measured.images, "knn", 0.9) == model.predict(measured.images, "knn", 0.9)
 
 
 def test_validation_images_set_the_thresholds(tmp_path):

@@ -41,7 +41,7 @@ def refit(parser: ArgumentParser, arguments: list[str]) -> int:
         chosen = [s for s in model.scores.values() if s.is_current and not s.spec.target]
         if others := [label for label, score in model.scores.items() if score not in chosen]:
             note(f"Left out unless --score names them: {', '.join(others)}.")
-    decoded = Cache(options.cache_dir or folder.path.absolute().parents[1] / "cache", True)
+    decoded = Cache(options.cache_dir or folder.path.parents[1] / "cache", True)
 
     @cache
     def load(images: ImageSet) -> DeviceImages:

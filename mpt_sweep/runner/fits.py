@@ -23,7 +23,7 @@ class StoredFits(Fits):
     """Those of one run. `before_writing` may raise to forbid a write."""
 
     def __init__(
-        self, folder: RunFolder, record: Record, before_writing: Callable[[], None] = lambda: None
+        self, folder: RunFolder, record: Record, before_writing: Callable[[], None] | None = None
     ) -> None:
         self._folder, self._before_writing = folder, before_writing
         self._origin = f"{record.run.name} {record.weights_checksum}"
@@ -60,5 +60,6 @@ class StoredFits(Fits):
     def _write(
         self, path: Path, tensors: dict[str, Tensor], key: str = "", obstacle: str = ""
     ) -> None:
-        self._before_writing()
+        if self._before_writing:
+            self._before_writing()
         write_tensors(path, tensors, json.dumps([self._origin, key, obstacle]))
