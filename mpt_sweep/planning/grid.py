@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,15 +49,45 @@ def expand(master: DictConfig, loader: ConfigLoader, lines: list[str]) -> Iterat
         config = loader.load_sweep_config(master, list(chosen))
         HydraConfig.instance().set_config(config)  # for ${hydra:...}
         job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        previous: tuple[object, ...] = (object(),) * len(keys)
+        first = _resolved(job)
+        # OmegaConf takes a millisecond a point, and is needed only for what it would resolve.
+        needs_resolving = re.search(r"\$|\?\?\?", repr((OmegaConf.to_container(job), values)))
+        if needs_resolving or not all(_is_in_dicts(first, key) for key in keys):
+            yield from _updated_by_omegaconf(job, keys, values)
+            continue
         for point in itertools.product(*values):
-            for key, value, before in zip(keys, point, previous, strict=True):
-                if value is not before:
-                    OmegaConf.update(job, key, value)
-            previous = point
-            plain = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
-            assert isinstance(plain, dict)
-            yield {str(key): value for key, value in plain.items()}
+            plain = first
+            for key, value in zip(keys, point, strict=True):
+                plain = _with_value(plain, key, value)
+            yield plain
+
+
+def _resolved(job: DictConfig) -> dict[str, Any]:
+    plain = OmegaConf.to_container(job, resolve=True, throw_on_missing=True)
+    assert isinstance(plain, dict)
+    return {str(key): value for key, value in plain.items()}
+
+
+def _updated_by_omegaconf(
+    job: DictConfig, keys: list[str], values: list[list[Any]]
+) -> Iterator[dict[str, Any]]:
+    previous: tuple[object, ...] = (object(),) * len(keys)
+    for point in itertools.product(*values):
+        for key, value, before in zip(keys, point, previous, strict=True):
+            if value is not before:
+                OmegaConf.update(job, key, value)
+        previous = point
+        yield _resolved(job)
+
+
+def _is_in_dicts(node: Any, key: str) -> bool:
+    name, _, rest = key.partition(".")
+    return isinstance(node, dict) and name in node and (not rest or _is_in_dicts(node[name], rest))
+
+
+def _with_value(node: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+    name, _, rest = key.partition(".")
+    return node | {name: _with_value(node[name], rest, value) if rest else value}
 
 
 def _choices(override: Override) -> list[str]:
