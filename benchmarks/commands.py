@@ -91,6 +91,16 @@ def evaluation(folder: Path, scale: int) -> Rows:
     yield "another OOD set of 2,000 with the stored `knn`", ours(folder, *again)
 
 
+def frozen(folder: Path, scale: int) -> Rows:
+    """Downloads ResNet-18's weights."""
+    path = inputs.save_arrays(folder, "own", 1000 * scale, 200 * scale, side=64)
+    command = ("dataset=custom", f"dataset.path={path}", "dataset.size=64", "noise_levels=[0.2]")
+    command += ("model=pretrained", "model.frozen=true")
+    ours(folder, "prepare", *command)
+    yield "frozen ResNet-18, 1,000 images of 64×64, first run", ours(folder, *command)
+    yield "ten more runs", ours(folder, *command, "seed=range(1,11)")
+
+
 def _three_scores(folder: Path) -> tuple[float, float]:
     """On the same network, threads and float32. Imports and decoding are left out of both."""
     model, cache = load_model(only_run(folder)), Cache(folder / "results/cache")
@@ -148,6 +158,9 @@ def results(folder: Path, scale: int) -> Rows:
     sweep = inputs.save_sweep(folder / "sweep", template, 5 * scale)
     yield "`status`, 1,080 finished runs", ours(folder, "status", sweep)
     yield "`report`, 1,080 runs", ours(folder, "report", sweep)
+    validated = inputs.save_sweep(folder / "validated", template, 5 * scale, validated=True)
+    yield "the same with validation", ours(folder, "report", validated)
+    yield "`best`", ours(folder, "best", validated, "--where", "dataset=first")
     forget = ("forget", sweep, "--where", "alpha=1", "--delete-results")
     yield "`forget` of an eighth of them", ours(folder, *forget)
 
@@ -169,7 +182,8 @@ def slurm(folder: Path, scale: int) -> Rows:
 
 
 PARTS: dict[str, Callable[[Path, int], Rows]] = {
-    part.__name__: part for part in (start, tiny, large, evaluation, prepare, results, slurm)
+    part.__name__: part
+    for part in (start, tiny, large, evaluation, frozen, prepare, results, slurm)
 }
 
 

@@ -76,7 +76,7 @@ def our_steps(run: Run, worker: WorkerDevice, weights: dict[str, Tensor] | None)
     data, trainers = worker.load(run.train), []
     for number in range(runs):
         with (stream := on_stream(worker.device, number))():
-            trainer = Trainer(run.settings, data, worker.acceleration(run))
+            trainer = Trainer(run.settings, data, worker.acceleration(run, data))
             if weights:
                 trainer.model.load_state_dict(weights)
         trainers.append((trainer, stream))

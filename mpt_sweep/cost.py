@@ -1,9 +1,11 @@
 """What a run costs in arithmetic, time and memory, worked out without torch."""
 
 import math
+from collections.abc import Iterable
 
 from mpt_sweep import host
 from mpt_sweep.models.entry import Network
+from mpt_sweep.models.networks.pretrained import Pretrained, may_share_features
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.runs import Run, Training
@@ -29,7 +31,9 @@ def images_per_example(settings: Training) -> float:
 
 
 def forward_flops(run: Run) -> float:
-    """For one image."""
+    """For one image, apart from what all the runs on a frozen backbone share."""
+    if may_share_features(run.settings):
+        return 2 * Pretrained.of(run.settings.model).features * run.train.classes
     return _network(run.settings).forward_flops(run.train)
 
 
@@ -71,10 +75,29 @@ def core_seconds(trial: Trial) -> float:
 
 def core_seconds_here(trial: Trial) -> float:
     """A rough time on one core of this processor, if every prior image needs a backward pass."""
-    if host.has_bfloat16() and trial.run.settings.precision != "fp32":
-        return core_seconds(trial)
+    training, evaluation = _rates_here(trial.run.settings)
+    return _training_seconds(trial, training) + evaluation_flops(trial) / evaluation
+
+
+def _rates_here(settings: Training) -> tuple[float, float]:
+    """In the run's precision, and in float32."""
+    if host.has_bfloat16() and settings.precision != "fp32":
+        return _BFLOAT16_RATE, _BFLOAT16_RATE / 2
     rate = _AVX512_RATE if host.has_avx512() else _AVX2_RATE
-    return _training_seconds(trial, rate) + evaluation_flops(trial) / rate
+    return rate, rate
+
+
+def shared_seconds_here(trials: Iterable[Trial]) -> float:
+    """A rough time on one core for the features of frozen backbones, each computed once."""
+    seconds = {}
+    for trial in (each for each in trials if may_share_features(each.run.settings)):
+        entry, rates = Pretrained.of(trial.run.settings.model), _rates_here(trial.run.settings)
+        noisy = [(each.test, level) for each in trial.evaluations for level in each.noise_levels]
+        for images, level in (*noisy, *((images, 0) for images in trial.image_sets)):
+            flops = images.count * entry.forward_flops(images)
+            rate = rates[images.split != "train"]
+            seconds[entry.backbone, entry.fingerprint, images, level] = flops / rate
+    return sum(seconds.values())
 
 
 def training_share(trial: Trial) -> float:
@@ -84,6 +107,8 @@ def training_share(trial: Trial) -> float:
 def step_bytes(run: Run) -> float:
     """A generous bound on a step's working memory, as if it were all float32."""
     rows = min(run.settings.batch_size, run.train.count) * images_per_example(run.settings)
+    if may_share_features(run.settings):
+        return 4 * 4 * Pretrained.of(run.settings.model).features * rows
     return 4 * _network(run.settings).activations(run.train) * rows
 
 

@@ -16,11 +16,20 @@ _NOISY = 1.75
 
 @dataclass(frozen=True)
 class DeviceImages:
-    """A whole set's pixels and labels, as tensors on one device."""
+    """A whole set's pixels and labels, as tensors on one device.
+
+    For a frozen backbone, each image may be replaced by one float32 pixel of all its features.
+    """
 
     pixels: Tensor  # uint8, N × H × W × 3
     labels: Tensor
     class_names: tuple[str, ...]
+    # With features: those of prior images, to draw from.
+    prior_features: Tensor | None = None
+
+    @property
+    def are_features(self) -> bool:
+        return self.pixels.is_floating_point()
 
     @classmethod
     def of(cls, images: Images, device: torch.device) -> Self:
@@ -33,8 +42,9 @@ class DeviceImages:
 
 
 def to_input(pixels: Tensor) -> Tensor:
-    """N×H×W×3 bytes as N×3×H×W in [-1, 1], which leaves them channels-last."""
-    return pixels.permute(0, 3, 1, 2).float().div_(127.5).sub_(1)
+    """N×H×W×3 bytes as N×3×H×W in [-1, 1], which leaves them channels-last. Features stay."""
+    channels = pixels.permute(0, 3, 1, 2)
+    return channels if pixels.is_floating_point() else channels.float().div_(127.5).sub_(1)
 
 
 def check_input(batch: Tensor, height: int, width: int) -> None:
@@ -90,4 +100,5 @@ def fixed_batch(height: int, width: int) -> int:
 
 def inference_batch(device: torch.device, height: int, width: int) -> int:
     """The most images that are worth running at once, if there is memory for them."""
-    return fixed_batch(height, width) * (1 if device.type == "cpu" else 16)
+    # Networks for large images shrink them at once, and need several to fill a matrix product.
+    return max(32, fixed_batch(height, width)) * (1 if device.type == "cpu" else 16)

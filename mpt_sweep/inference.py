@@ -25,8 +25,8 @@ from mpt_sweep.evaluation.detector import Detector, Unstorable, outputs_for
 from mpt_sweep.evaluation.entry import build_detector
 from mpt_sweep.evaluation.scores import SCORES
 from mpt_sweep.models.build import build_model
+from mpt_sweep.runner.backbone import stored_weights
 from mpt_sweep.runner.fits import StoredFits
-from mpt_sweep.runner.tensors import read_weights
 from mpt_sweep.specs import user_code
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Evaluation, current_revision, labels_of
@@ -337,14 +337,16 @@ def load_model(
                 "If you trust that name, pass it as --model (in Python, model=...)"
             )
         check_code(folder, spec, ", or pass the class itself to load_model")
-    factory = model if callable(model) else None
-    train = record.run.train
-    if isinstance(model, nn.Module):
+    factory = (lambda **_: model) if isinstance(model, nn.Module) else model
+    train, seed = record.run.train, record.run.settings.seed
+    if isinstance(model, nn.Module) and not spec.target:
         network = model
     else:
-        network = build_model(spec, train.classes, record.run.settings.seed, train.size, factory)
+        network = build_model(
+            spec, train.classes, seed, train.size, factory if callable(factory) else None
+        )
     try:
-        network.load_state_dict(read_weights(folder.weights, record.weights_checksum))
+        network.load_state_dict(stored_weights(folder, record))
     except Unreadable as error:
         raise Unreadable(
             f"{error}. To train the run again, delete its record.json and repeat the sweep"

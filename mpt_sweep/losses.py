@@ -11,7 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-__all__ = ["conditional_ce", "joint_ce", "joint_intersection", "label_smoothing", "logit_norm"]
+__all__ = [
+    "conditional_ce",
+    "cross_entropy",
+    "joint_ce",
+    "joint_intersection",
+    "label_smoothing",
+    "logit_norm",
+]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """mean_i (LSE_y(f(x_i)[y]) − t_i), the usual loss."""
+    return functional.cross_entropy(_widen(logits), labels.long())
 
 
 def conditional_ce(logits: Tensor, labels: Tensor, alpha: float | Tensor) -> Tensor:

@@ -6,6 +6,7 @@ process, and a crash in either reaches only a child.
 
 import multiprocessing
 import os
+import pickle
 import pkgutil
 import signal
 import sys
@@ -39,7 +40,9 @@ def start(function: str, *arguments: object) -> tuple[BaseProcess, Connection]:
     """Run the function of this name in a child, with one end of a pipe as its first argument."""
     warm_up()
     ours, theirs = _CONTEXT.Pipe()
-    process = _CONTEXT.Process(target=_child, args=(dict(os.environ), function, theirs, *arguments))
+    # Pickled here, since reading them imports modules, and the child must see that fail.
+    given = (dict(os.environ), function, theirs, pickle.dumps(arguments))
+    process = _CONTEXT.Process(target=_child, args=given)
     # A child would import the main module, and so run a user's script, with its sweep, again.
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
@@ -52,12 +55,18 @@ def start(function: str, *arguments: object) -> tuple[BaseProcess, Connection]:
     return process, ours
 
 
-def _child(environment: dict[str, str], function: str, *arguments: object) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+def _child(environment: dict[str, str], name: str, parent: Connection, pickled: bytes) -> None:
     # The server keeps the variables that it started with, and a notebook may have changed them.
     os.environ.clear()
     os.environ.update(environment)
-    pkgutil.resolve_name(function)(*arguments)
+    try:
+        threading.Thread(target=_die_with_parent, daemon=True).start()
+        function, arguments = pkgutil.resolve_name(name), pickle.loads(pickled)
+    except Exception:
+        if host.memory_cap_hint():  # which the parent gives as the cause
+            os._exit(1)
+        raise
+    function(parent, *arguments)
 
 
 def _die_with_parent() -> None:

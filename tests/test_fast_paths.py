@@ -144,7 +144,7 @@ def test_a_check_that_lacks_memory_in_a_pack_blames_no_acceleration(
     device = WorkerDevice(Execution(out_dir=tmp_path, compile=True), "cpu", said.append)
     device.start_pack(Pack((each,) * runs))
     with pytest.raises(AccelerationFailed if runs == 1 else torch.OutOfMemoryError):
-        device.acceleration(each.run)
+        device.acceleration(each.run, device.load(each.run.train))
     assert said[-1].acceleration == ("compile" if runs == 1 else None)
 
 

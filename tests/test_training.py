@@ -184,4 +184,8 @@ def test_every_entry_has_a_config_file_with_its_defaults():
     for base in (Network, MethodEntry, PriorEntry, DetectorEntry):
         for name, entry in base.builtins().items():
             written = yaml.safe_load((CONF_DIR / base.kind / f"{name}.yaml").read_text())
-            assert written == {"name": name} | entry().model_dump()
+            written.pop("defaults", None)
+            defaults = entry().model_dump(exclude={"fingerprint", "arguments", *entry.measured})
+            # Stored runs without a head have the linear one, but new runs should not.
+            head = {"head": "layer_norm"} if "head" in defaults else {}
+            assert written == {"name": name} | defaults | head

@@ -4,5 +4,6 @@ defaults:
 
 dataset:
   name: digits
+  size: null
   ood: [photos]
 epochs: 30

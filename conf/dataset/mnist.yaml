@@ -1,2 +1,3 @@
 name: mnist
+size: null
 ood: [kmnist, fashion_mnist]

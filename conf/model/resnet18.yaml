@@ -1,1 +1,5 @@
+defaults:
+  - /recipe
+
 name: resnet18
+head: layer_norm  # or linear

@@ -125,7 +125,13 @@ def _delete_files(entry: StoredRun) -> bool:
             return False
         with claim:
             # The record first: without its weights it would still count as a result.
-            for path in (folder.record, folder.draft, folder.checkpoint, folder.weights):
+            for path in (
+                folder.record,
+                folder.draft,
+                folder.checkpoint,
+                folder.weights,
+                folder.backbone,
+            ):
                 path.unlink(missing_ok=True)
             shutil.rmtree(folder.path, ignore_errors=True)
     return True

@@ -131,4 +131,4 @@ def _describe(runs: Sequence[StoredRun], seen: Observation) -> str:
     lines = [headline(runs), "", columns(["axis", "value", *shown], rows), ""]
     if causes := summary.causes(runs):
         lines += [*causes, "Repeat the sweep's command to retry these, or drop them with `forget`."]
-    return "\n".join(lines + seen.warnings).rstrip()
+    return "\n".join(lines + summary.advice_for(runs) + seen.warnings).rstrip()

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from mpt_sweep import cost
+from mpt_sweep.models.advice import advice
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.runs import DEMO_NOTICE, varying_settings
 from mpt_sweep.store.folders import RunFolder
@@ -23,6 +24,7 @@ _METRICS = {
 }
 _AUROCS = {"auroc": "AUROC", "validation_auroc": "val AUROC"}
 _MOST_ROWS = 60
+_MANY_STORED_FEATURES = 1_000_000
 _MOST_FAILURES = 20
 
 
@@ -35,6 +37,9 @@ def describe_data(trials: Sequence[Trial], notes: list[str]) -> str:
         for images in sets
     ]
     demo = [DEMO_NOTICE] if any(trial.run.settings.dataset == "digits" for trial in trials) else []
+    kept = sum(t.run.train.count for t in trials for c in t.components if c.name == "knn")
+    if kept >= _MANY_STORED_FEATURES:
+        notes = [*notes, f"detector=knn stores {kept * 516 / 1e9:,.1f} GB for every 128 features."]
     return "\n".join([*demo, *dict.fromkeys(lines), *notes])
 
 
@@ -75,6 +80,8 @@ def dry_run(backlog: Backlog, out_dir: Path) -> tuple[str, list[Trial]]:
     ]
     if any(trial.run.settings.model.target for trial in trials):
         lines.append("Your own model is counted as a ResNet-18.")
+    if shared := cost.shared_seconds_here(entry.trial for entry in pending):
+        lines.append(f"Frozen backbones add roughly {duration(shared)}, unless the cache has them.")
     return "\n".join(lines), [e.trial for e in backlog.unassigned if e.trial.name in work]
 
 
@@ -100,6 +107,12 @@ def causes(entries: Sequence[StoredRun]) -> list[str]:
         + (f"\n  see {log}" if log else "")
         for (state, cause, log, _), names in groups.items()
     ]
+
+
+def advice_for(entries: Sequence[StoredRun]) -> list[str]:
+    """What to try for the runs that have learnt nothing."""
+    records = (entry.record for entry in entries if entry.record)
+    return advice((each.run, each.metrics.get("test_accuracy", 1)) for each in records)
 
 
 def _heading(figure: str) -> str | None:
@@ -145,6 +158,7 @@ def results(entries: Sequence[StoredRun]) -> str:
     lines.append(
         f"{plural(len(entries), 'run')}: " + ", ".join(f"{n} {s}" for s, n in states.items())
     )
+    lines += advice_for(entries)
     explained = causes(entries)
     lines += explained[:_MOST_FAILURES]
     if len(explained) > _MOST_FAILURES:

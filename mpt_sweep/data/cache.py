@@ -52,6 +52,14 @@ class Cache:
         parts = ("pixels", "labels", "classes")
         return [self.folder / f"{images.fingerprint}.{part}.npy" for part in parts]
 
+    def backbone(self, fingerprint: str) -> Path:
+        """The file of a pretrained network's weights."""
+        return self.folder / "backbones" / f"{fingerprint}.safetensors"
+
+    def features(self, backbone: str, images: str) -> Path:
+        """The folder of what a frozen backbone makes of some images."""
+        return self.folder / "features" / backbone / images
+
     def get(
         self, name: str, recipe: object, build: Callable[[], dict[Split, Images]]
     ) -> list[ImageSet]:

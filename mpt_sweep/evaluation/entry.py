@@ -1,6 +1,6 @@
 """What a built-in detector says of itself, for planning, and how any detector is built."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from mpt_sweep.specs.components import Component, Entry
 from mpt_sweep.specs.runs import ImageSet
@@ -16,6 +16,8 @@ class DetectorEntry(Entry):
 
     kind = "detector"
     package = "mpt_sweep.evaluation.detectors"
+    # Whether it needs more of an image than its features and logits.
+    needs_images: ClassVar[bool] = False
 
     def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
         """A detector for this model, not yet fitted. `sample` is a few of its images."""

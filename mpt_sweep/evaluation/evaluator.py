@@ -41,6 +41,8 @@ class Inputs:
     before_batch: Callable[[], None] = lambda: None
     # Images in a batch. None is as many as on any device, for code whose results may depend on it.
     size: int | None = None
+    # For a part of a set, the even number of images before it, so that it gets their noise.
+    first: int = 0
 
     def __len__(self) -> int:
         return len(self._rows(self.load()))
@@ -56,6 +58,8 @@ class Inputs:
         # Drawn on the host, so that every run on every device sees the same noise, which
         # is one stream however it is cut into batches.
         random = streams.stream("noise", round(self.noise * 1e9))
+        bits: Any = random.bit_generator
+        bits.advance(self.first * data.pixels[0].numel() // 2)  # two values a draw
         for rows in self._rows(data):
             self.before_batch()
             pixels = data.pixels.index_select(0, rows)
@@ -122,6 +126,7 @@ class Evaluator:
 
     `before_batch` is called before every batch, and may raise to leave the work. `fits` gets the
     fitted detectors and the thresholds, and a detector that it already has is not fitted again.
+    `load_noisy` is for sets whose noise cannot be added here, because they come as features.
     """
 
     def __init__(
@@ -133,7 +138,9 @@ class Evaluator:
         load: Callable[[ImageSet], DeviceImages],
         before_batch: Callable[[], None] = lambda: None,
         fits: Fits | None = None,
+        load_noisy: Callable[[ImageSet, float], DeviceImages] | None = None,
     ) -> None:
+        self._load_noisy = load_noisy
         self._model, self._run, self._evaluation = model.eval(), run, evaluation
         self._stored, self._load, self._before_batch = stored, load, before_batch
         self._inside_passes: dict[ImageSet, _Pass] = {}
@@ -214,7 +221,10 @@ class Evaluator:
         layout = hardware.inference_layout(self._run.settings.model)
         # A sample of the training set must not be its first classes.
         shuffled = images.split == "train"
-        return Inputs(lambda: self._load(images), layout, noise, shuffled, self._before_batch)
+        load = partial(self._load, images)
+        if noise and self._load_noisy:
+            load, noise = partial(self._load_noisy, images, noise), 0
+        return Inputs(load, layout, noise, shuffled, self._before_batch)
 
     @cached_property
     def _detectors(self) -> dict[str, Detector]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mpt_sweep import cost, host, processes
 from mpt_sweep.errors import UserError
 from mpt_sweep.gpus import Gpus
+from mpt_sweep.models.networks.pretrained import may_share_features
 from mpt_sweep.runner.messages import Pack
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
@@ -88,7 +89,8 @@ def allocate(
 
 
 def _gains_from_threads(trial: Trial) -> bool:
-    return cost.training_flops(trial.run) / cost.steps(trial.run) >= _THREADED_STEP_FLOPS
+    step_flops = cost.training_flops(trial.run) / cost.steps(trial.run)
+    return step_flops >= _THREADED_STEP_FLOPS or may_share_features(trial.run.settings)
 
 
 def _on_gpus(trials: list[Trial], execution: Execution, machine: Machine) -> Allocation:

@@ -9,6 +9,8 @@ from torch import nn
 from mpt_sweep import streams
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.entry import Network
+from mpt_sweep.models.heads import split_at_last_layer, with_head
+from mpt_sweep.models.networks.pretrained import Pretrained
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 
@@ -19,23 +21,33 @@ def build_model(
     seed: int,
     size: Sequence[int],
     factory: Callable[..., Any] | None = None,
+    *,
+    on_features: bool = False,
 ) -> nn.Module:
     """A new network on the CPU, so that a seed gives the same start on every device.
 
-    `factory` stands in for the model's `_target_`, which is then not imported.
+    `factory` stands in for the model's `_target_`, which is then not imported. `on_features` leaves
+    out a frozen backbone, for inputs that are its features.
     """
     with streams.seeded(streams.torch_seed("init", seed)):
+        if on_features:
+            return Pretrained.of(model).on_features(classes)
         if model.target is None:
-            return Network.of(model).build(classes)
+            return Network.of(model).build(classes, (size[0], size[1]))
         factory = factory or targets.resolve(model.target)
         given = {"num_classes": classes} if targets.accepts(factory, "num_classes") else {}
-        network = factory(**given | model.options)
+        options = dict(model.options)
+        # Any other value is meant for the factory.
+        head = options.pop("head") if options.get("head") == "layer_norm" else None
+        network = factory(**given | options)
         if not isinstance(network, nn.Module):
             raise UserError(f"{model.target} gave a {type(network).__name__}, not an nn.Module")
         resting = _meant_to_rest(network)
         if any(map(nn.parameter.is_lazy, network.parameters())):
             with torch.no_grad():
                 network.eval()(torch.zeros(2, 3, *size))
+        if head:
+            network = with_head(*split_at_last_layer(network, torch.zeros(2, 3, *size)), head)
         # Called although it may have nothing to switch, since a model can override it.
         network.train()
         for module in resting:

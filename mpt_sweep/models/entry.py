@@ -1,12 +1,17 @@
 """What a built-in network says of itself, for planning, and how it is built."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from mpt_sweep.models import recipes
 from mpt_sweep.specs.components import Entry
 from mpt_sweep.specs.runs import ImageSet
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from mpt_sweep.models.layers import Classifier
+
+Head = Literal["linear", "layer_norm"]
 
 
 class Network(Entry):
@@ -15,9 +20,13 @@ class Network(Entry):
     kind = "model"
     package = "mpt_sweep.models.networks"
 
-    def build(self, classes: int) -> "Classifier":
+    def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
         """A new network, initialised from torch's global generator."""
         raise NotImplementedError
+
+    def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
+        """The settings that `auto` stands for. `optimizer` is the user's choice, if any."""
+        return recipes.from_scratch(train, optimizer)
 
     def forward_flops(self, images: ImageSet) -> float:
         """The arithmetic of a forward pass over one of these images."""
@@ -29,3 +38,18 @@ class Network(Entry):
 
     def check_fits(self, images: ImageSet) -> None:
         """Refuse images that the network cannot take."""
+
+
+class NetworkWithHead(Network):
+    """A network that ends in a vector of features, and so can take any of the heads."""
+
+    head: Head = "layer_norm"
+
+    def parts(self, classes: int, size: tuple[int, int]) -> tuple["nn.Module", "nn.Linear"]:
+        """The backbone, and a linear layer from its features to the logits."""
+        raise NotImplementedError
+
+    def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
+        from mpt_sweep.models.heads import with_head
+
+        return with_head(*self.parts(classes, size), self.head)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 class Classifier(nn.Module):
@@ -18,7 +19,12 @@ class Classifier(nn.Module):
         features = self.backbone(images)
         # bfloat16 would round a logit of 20 by up to 0.06, and α multiplies that in an exponent.
         with torch.autocast(images.device.type, enabled=False):
-            return self.head(features.to(torch.promote_types(features.dtype, torch.float32)))
+            return self.head(widened(features))
+
+
+def widened(values: Tensor) -> Tensor:
+    """In float32, unless they are more precise already."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _crelu(x: Tensor) -> Tensor:
@@ -50,7 +56,9 @@ class CReLU(nn.Module):
     """The positive parts of the channels, then their negative parts (Shang et al., 2016)."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _LeanCReLU.apply(x) if x.requires_grad else _crelu(x)
+        # In bfloat16, the compiler's own backward pass is the faster one.
+        compiled_in_bfloat16 = torch.compiler.is_compiling() and x.dtype == torch.bfloat16
+        return _LeanCReLU.apply(x) if x.requires_grad and not compiled_in_bfloat16 else _crelu(x)
 
 
 class SpatialMaximum(nn.Module):
@@ -58,3 +66,29 @@ class SpatialMaximum(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         return maps.amax(dim=(2, 3))
+
+
+class Whitening(nn.Module):
+    """Each 2×2 patch as 12 nearly uncorrelated values of unit size, and then their negatives.
+
+    The values are sums and differences over rows, columns and colours. In photographs those are
+    close to the patches' principal components, so nothing has to be fitted.
+    """
+
+    filters: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        pair = torch.tensor([[1.0, 1], [1, -1]]) / 2**0.5
+        colours = functional.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+        basis = torch.einsum("ac,by,dx->abdcyx", colours, pair, pair).reshape(12, 3, 2, 2)
+        filters = basis / torch.tensor(_TYPICAL_SIZES).view(12, 1, 1, 1)
+        self.register_buffer("filters", torch.cat([filters, -filters]))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.conv2d(images, self.filters)
+
+
+# Of those values in small photographs: brightness and two colour contrasts, each as the sum, the
+# two edges and the diagonal. The smallest are raised, or compression noise would be amplified.
+_TYPICAL_SIZES = (1.6, 0.3, 0.3, 0.12, 0.45, 0.07, 0.07, 0.05, 0.23, 0.05, 0.05, 0.05)

@@ -43,6 +43,8 @@ def _parse(kind: str, node: object, code_of: Callable[[str], str | None] | None)
         raise UserError(f"{kind}: {node} is not a group; choose it under defaults or as {kind}=...")
     options = {key: value for key, value in node.items() if key not in _HYDRA_SWITCHES}
     name, target = options.pop("name", None), options.pop("_target_", None)
+    if kind == "model" and target and options.get("head", "") is None:
+        del options["head"]
     entries, reserved = _ENTRIES.get(kind), NOTHING_MORE.get(kind, ())
     try:
         if target is None and name in reserved and not options:

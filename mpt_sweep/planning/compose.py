@@ -18,6 +18,8 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
@@ -129,10 +131,14 @@ def compose(arguments: Sequence[str]) -> Composed:
                 raise UserError(f"--config-dir {folder} is not a folder")
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
         loader = ConfigLoaderImpl(search_path)
+        overrides = OverridesParser.create(config_loader=loader).parse_overrides(flags.overrides)
         master = loader.load_configuration(
-            flags.config_name or "config", flags.overrides, RunMode.MULTIRUN
+            flags.config_name or "config",
+            [_first_if_group(each, loader) for each in overrides],
+            RunMode.MULTIRUN,
         )
-        points, execution = parse_points(grid.expand(master, loader, _sweep_lines(master)))
+        typed = [str(each.input_line) for each in overrides if not each.is_hydra_override()]
+        points, execution = parse_points(grid.expand(master, loader, _axes(master) + typed))
         launcher = OmegaConf.to_container(master.hydra.launcher, resolve=True)
         assert isinstance(launcher, dict)
         overridden = (
@@ -148,11 +154,18 @@ def compose(arguments: Sequence[str]) -> Composed:
         )
 
 
-def _sweep_lines(master: DictConfig) -> list[str]:
-    """The experiment's axes, then the command's overrides."""
+def _first_if_group(override: Override, loader: ConfigLoaderImpl) -> str:
+    """Hydra would try `model.head=...` on the default model, and not on those that are swept."""
+    key, swept = override.key_or_group, override.is_discrete_sweep()
+    if swept and not override.is_hydra_override() and loader.get_group_options(key):
+        for first in override.sweep_string_iterator():
+            return f"{override.get_key_element()}={first}"
+    return str(override.input_line)
+
+
+def _axes(master: DictConfig) -> list[str]:
+    """Those of the experiment, as overrides."""
     if (choice := master.hydra.runtime.choices["hydra/sweeper"]) != "basic":
         raise UserError(f"hydra/sweeper={choice} is not supported; give lists, as in lr=0.01,0.1")
     axes = master.hydra.sweeper.params or {}
-    typed = OmegaConf.to_container(master.hydra.overrides.task)
-    assert isinstance(typed, list)
-    return [quote_override(f"{key}={value}") for key, value in axes.items()] + typed
+    return [quote_override(f"{key}={value}") for key, value in axes.items()]

@@ -9,6 +9,8 @@ from pydantic import ValidationError
 from mpt_sweep import processes
 from mpt_sweep.data.prepare import dataset_name
 from mpt_sweep.errors import UserError, explain, suggestion
+from mpt_sweep.models.networks.pretrained import USUAL_SIDE, Pretrained
+from mpt_sweep.models.recipes import PAPER
 from mpt_sweep.planning.components import KINDS, NOTHING_MORE, CodeVersions, parse_component
 from mpt_sweep.specs import user_code
 from mpt_sweep.specs.components import Component
@@ -29,6 +31,8 @@ class Point:
     data: DataRequest
     detectors: tuple[Component, ...]
     measurements: tuple[ChosenMeasurement, ...]
+    # The settings that were `auto`. They hold the paper's values until the data is known.
+    automatic: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,20 +83,29 @@ class _Parser:
 
         if (key := repr(fields(Execution))) not in self.executions:
             self._add_execution(key, Execution(**fields(Execution)))
-        if (key := repr(fields(DataRequest))) not in self._requests:
-            self._requests[key] = DataRequest(**fields(DataRequest))
-        data, loss = self._requests[key], self._loss(config.get("loss"))
         model, prior, detector, measurement = (
             self._component(kind, config.get(kind)) for kind in KINDS if kind != "loss"
         )
+        data, loss = self._request(fields(DataRequest), model), self._loss(config.get("loss"))
         parts = {"dataset": dataset_name(data.dataset), "model": model, "loss": loss.component}
         # Copies of one run under settings that it ignores would pass for independent results.
         parts["prior"] = prior if loss.may_use_prior else UNIFORM_PRIOR
-        settings = Training(**fields(Training) | parts)
+        automatic = {key: value for key, value in PAPER.items() if config.get(key) == "auto"}
+        settings = Training(**fields(Training) | automatic | parts)
         if not loss.takes_alpha:
             settings = settings.but(alpha=1)
         detectors = () if detector.name in NOTHING_MORE["detector"] else (detector,)
-        return Point(settings, data, detectors, (measurement,) if measurement.target else ())
+        measurements = (measurement,) if measurement.target else ()
+        return Point(settings, data, detectors, measurements, tuple(automatic))
+
+    def _request(self, fields: dict[str, Any], model: Component) -> DataRequest:
+        is_pretrained = model.name == Pretrained.name
+        if (key := f"{fields!r} {is_pretrained}") not in self._requests:
+            request = DataRequest(**fields)
+            if is_pretrained and request.dataset.size is None:
+                request = request.but(dataset=request.dataset.but(size=USUAL_SIDE))
+            self._requests[key] = request
+        return self._requests[key]
 
     def _add_execution(self, key: str, execution: Execution) -> None:
         if not self.executions:

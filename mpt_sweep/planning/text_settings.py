@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 _TEXT_KEY = re.compile(
-    r"(out_dir|data_dir|cache_dir|site|same_code|ood|extra_ood"
-    r"|dataset\.(path|test_path|image_dir|label_column|name|ood)"
+    r"(out_dir|data_dir|cache_dir|site|same_code|ood|extra_ood|validation_ood"
+    r"|dataset\.(path|test_path|validation_path|image_dir|label_column|name|ood)"
+    r"|model\.backbone"
     r"|(model|loss|prior|detector|measurement)\.name"
     r"|hydra\.launcher\.(partition|account|qos|constraint|gres|setup)"
     r"|hydra\.launcher\.\w+_parameters\.[\w-]+)"

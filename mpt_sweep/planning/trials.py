@@ -8,11 +8,15 @@ from mpt_sweep.data.labels import held_count
 from mpt_sweep.data.prepare import Preparer, Splits, check_names, dataset_name
 from mpt_sweep.errors import MissingData
 from mpt_sweep.models.entry import Network
+from mpt_sweep.models.networks.pretrained import pretrained_entry
+from mpt_sweep.models.recipes import from_scratch
+from mpt_sweep.planning.backbones import fetched
 from mpt_sweep.planning.points import Point
 from mpt_sweep.specs.catalogue import KNOWN_SETS
+from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Evaluation, Trial, merge_evaluations
 from mpt_sweep.specs.requests import DataRequest, Execution
-from mpt_sweep.specs.runs import ImageSet, Run, Split
+from mpt_sweep.specs.runs import ImageSet, Run, Split, Training
 
 
 @dataclass
@@ -32,15 +36,17 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
         check_names(request)
     for point in {(point.data, point.settings.model.key): point for point in points}.values():
         if expected := _expected(point.data):
-            _check_fits(point, expected.splits.train)
+            _check_fits(point.settings, expected.splits.train)
     sets = {request: _prepare(request, preparer) for request in requests}
 
     trials: dict[object, Trial] = {}
+    backbones: dict[object, Component] = {}
     for point in points:
         found = sets[point.data]
+        settings = _settled(point, found.splits.train, preparer.cache, backbones)
         key = tuple(part.key for part in (*point.detectors, *point.measurements))
         for images in (found.splits.train, *found.ood, *found.validation_ood):
-            _check_fits(point, images)
+            _check_fits(settings, images)
         if key not in found.evaluations:
             found.evaluations[key] = Evaluation(
                 test=found.splits.test,
@@ -52,7 +58,7 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
                 validation=found.splits.validation,
                 validation_ood=found.validation_ood,
             )
-        run = Run(settings=point.settings, train=found.splits.train)
+        run = Run(settings=settings, train=found.splits.train)
         # A stand-in has no fingerprint to set its run's name apart.
         identity = run.name if run.train.fingerprint else (run.name, run.train)
         earlier = trials[identity].evaluations if identity in trials else ()
@@ -62,9 +68,25 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
     return list(trials.values()), list(dict.fromkeys(preparer.notes))
 
 
-def _check_fits(point: Point, images: ImageSet) -> None:
-    if point.settings.model.target is None:
-        Network.of(point.settings.model).check_fits(images)
+def _settled(
+    point: Point, train: ImageSet, cache: Cache, backbones: dict[object, Component]
+) -> Training:
+    """The settings with what had to wait for the data: pretrained weights, and each `auto`."""
+    settings, changes = point.settings, {}
+    if entry := pretrained_entry(settings):
+        if (key := (settings.model.key, train.size)) not in backbones:
+            backbones[key] = fetched(entry, train.size, cache).component()
+        changes["model"] = backbones[key]
+    if point.automatic:
+        recipe = from_scratch if settings.model.target else Network.of(settings.model).recipe
+        values = recipe(train, None if "optimizer" in point.automatic else settings.optimizer)
+        changes |= {name: values[name] for name in point.automatic}
+    return settings.but(**changes) if changes else settings
+
+
+def _check_fits(settings: Training, images: ImageSet) -> None:
+    if settings.model.target is None:
+        Network.of(settings.model).check_fits(images)
 
 
 def _prepare(request: DataRequest, preparer: Preparer) -> _Sets:

@@ -1,6 +1,5 @@
 """Stored runs as one table."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,8 @@ import pandas as pd
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.base import digest
-from mpt_sweep.specs.components import LOGIT_SCORES, Component
-from mpt_sweep.specs.evaluations import Evaluation, Scale
+from mpt_sweep.specs.components import LOGIT_SCORES
+from mpt_sweep.specs.evaluations import Evaluation, Scale, labels_of
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES, ImageSet, as_text
 from mpt_sweep.store.states import StoredRun
@@ -86,8 +85,8 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
                 elif _completeness(entry) > _completeness(first):
                     found[key] = (entry, evaluation)
     sources = sorted(found.values(), key=lambda source: _order(source[0]))
-    score_labels = _labels([score for _, each in sources for score in each.scores])
-    chosen_labels = _labels([chosen for _, each in sources for chosen in each.chosen])
+    score_labels = labels_of([score for _, each in sources for score in each.scores])
+    chosen_labels = labels_of([chosen for _, each in sources for chosen in each.chosen])
     labels = score_labels | chosen_labels
     described: dict[str, dict[str, str | None]] = {}
     settings, outcomes = [], []
@@ -126,23 +125,6 @@ def _completeness(entry: StoredRun) -> int:
 def _order(entry: StoredRun) -> tuple[Any, ...]:
     settings = entry.trial.run.settings
     return settings.dataset, settings.loss.name, settings.alpha, settings.batch_size, settings.seed
-
-
-def _labels(components: Sequence[Component]) -> dict[str, str]:
-    """By key. Those that share a name are told apart by their options."""
-    parts = {each.key: each for each in components}
-    names = Counter(part.name for part in parts.values())
-
-    def label(part: Component) -> str:
-        peers = [other.details() for other in parts.values() if other.name == part.name]
-        differing = [
-            f"{key}={as_text(value)}"
-            for key, value in part.details().items()
-            if any(peer.get(key) != value for peer in peers)
-        ]
-        return f"{part.name}({', '.join(differing)})"
-
-    return {key: label(s) if names[s.name] > 1 else s.name for key, s in parts.items()}
 
 
 def _data(images: ImageSet) -> str:

@@ -5,18 +5,21 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
-from torch import nn
+from torch import Tensor, nn
 
 from mpt_sweep import atomic, cost, hardware
+from mpt_sweep.data.cache import Cache
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation.evaluator import Evaluator
 from mpt_sweep.installation import code_version
 from mpt_sweep.models.build import build_model
+from mpt_sweep.runner.backbone import put_backbone_in, starting_weights
 from mpt_sweep.runner.device import WorkerDevice
 from mpt_sweep.runner.fits import StoredFits
 from mpt_sweep.runner.messages import Progress
+from mpt_sweep.runner.shared_features import SharedFeatures, trains_on_features, without_images
 from mpt_sweep.runner.tensors import read_tensors, read_weights, write_tensors
-from mpt_sweep.specs.evaluations import Trial, merge_evaluations
+from mpt_sweep.specs.evaluations import Evaluation, Trial, merge_evaluations
 from mpt_sweep.store.claims import Claim, ClaimLost
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import Unreadable, exists, read_bytes
@@ -59,6 +62,8 @@ class Attempt:
         self._first: tuple[float, float] | None = None
         self._own_modules: OwnState | None = None
         self._can_checkpoint = True
+        self._features: SharedFeatures | None = None
+        self._cache = Cache(device.execution.cache)
         self.fraction = 0.0
         # Whether anything was stored that the next attempt need not do again.
         self.advanced = False
@@ -93,12 +98,17 @@ class Attempt:
             raise Unreadable(f"{error}. To train this run again, delete that file.") from None
         folder.failure.unlink(missing_ok=True)
         self._import_own_code()
+        if trains_on_features(self.trial.run.settings):
+            self._features = SharedFeatures(self.trial.run, self._device, self._pause_for_features)
         model = self._stored_model(record) if record and record.status == "finished" else None
         if record is None or (record.status == "finished" and model is None):
             record, model = yield from self._train()
         for checkpoint in (folder.checkpoint, folder.damaged_checkpoint):
             checkpoint.unlink(missing_ok=True)
         if model is not None and record.status == "finished":
+            if self._features:
+                self._claim.check()
+                put_backbone_in(folder, self.trial.run.settings, self._cache)
             yield from self._evaluate(record, model)
         record.evaluations = merge_evaluations(*record.evaluations, *self.trial.evaluations)
         record.metrics = record.headline(record.evaluations[-1])
@@ -124,19 +134,26 @@ class Attempt:
         except Unreadable as error:
             note(f"{error}, so the run is trained and measured again.")
             return None
-        run = self.trial.run
+        return self._network(weights, on_features=self._features is not None)
+
+    def _network(self, weights: dict[str, Tensor], *, on_features: bool = False) -> nn.Module:
+        settings, train = self.trial.run.settings, self.trial.run.train
         model = build_model(
-            run.settings.model, run.train.classes, run.settings.seed, run.train.size
+            settings.model, train.classes, settings.seed, train.size, on_features=on_features
         )
         model.load_state_dict(weights)
         return model
 
     def _train(self) -> Generator[None, None, tuple[Record, nn.Module]]:
-        run, started = self.trial.run, time.monotonic()
-        data, acceleration = self._device.load(run.train), self._device.acceleration(run)
-        validation = self._device.load(self.trial.validation) if self.trial.validation else None
+        run, features = self.trial.run, self._features
+        load = features.load if features else self._device.load
+        data = features.with_prior(run.train) if features else load(run.train)
+        validation = load(self.trial.validation) if self.trial.validation else None
+        started, acceleration = time.monotonic(), self._device.acceleration(run, data)
         trainer = Trainer(run.settings, data, acceleration, validation)
-        trainer.before_first_shortcut = lambda: self._device.verify(run, acceleration)
+        if not features and (start := starting_weights(run.settings, self._cache)):
+            trainer.model.load_state_dict(start, strict=False)
+        trainer.before_first_shortcut = lambda: self._device.verify(run, data, acceleration)
         history = self._resume(trainer)
         history.setup_seconds += time.monotonic() - started
         started -= history.seconds
@@ -229,19 +246,36 @@ class Attempt:
             self._pause(1 - (1 - self._training_share) * left, draft)
 
         self._device.release_memory()
-        layout = hardware.inference_layout(run.settings.model)
-        hardware.place(model, run.settings.model, self._device.device, layout)
-        load, fits = self._device.load, StoredFits(self._folder, record, self._claim.check)
+        fits = StoredFits(self._folder, record, self._claim.check)
+
+        def measure(
+            network: nn.Module, asked: Evaluation, features: SharedFeatures | None
+        ) -> Iterator[None]:
+            layout = hardware.inference_layout(run.settings.model)
+            hardware.place(network, run.settings.model, self._device.device, layout)
+            load, noisy = (features.load, features.load) if features else (self._device.load, None)
+            return Evaluator(network, run, asked, stored, load, pause, fits, noisy).measure()
+
         try:
+            if self._features:
+                for evaluation in self.trial.evaluations:
+                    yield from measure(model, without_images(evaluation), self._features)
+                if wanted - stored.keys():
+                    start = starting_weights(run.settings, self._cache)
+                    model = self._network(start | model.state_dict())
             for evaluation in self.trial.evaluations:
-                evaluator = Evaluator(model, run, evaluation, stored, load, pause, fits)
-                yield from evaluator.measure()
+                yield from measure(model, evaluation, None)
         except Exception:
             # A measurement that fails must not cost the training.
             with suppress(OSError, ClaimLost):
                 self._save(draft)
             raise
         record.evaluation_seconds = time.monotonic() - started
+
+    def _pause_for_features(self, stored_some: bool) -> None:
+        """What was measured since the last draft is not saved, as it takes seconds to repeat."""
+        self.advanced |= stored_some
+        self._pause(self.fraction, lambda: False)
 
     def _pause(self, fraction: float, save: Callable[[], bool | None]) -> None:
         """Report progress, save if it is time, and leave if asked to."""

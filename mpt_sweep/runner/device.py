@@ -45,7 +45,7 @@ class WorkerDevice:
         self.execution, self.send = execution, send
         self.device = torch.device(name)
         self.pack = Pack(())
-        self._loaded: dict[str, DeviceImages] = {}
+        self._loaded: dict[tuple[str, str], DeviceImages] = {}
         self._verified: set[object] = set()
         hardware.tune_process(self.device)
         self._hardware = hardware.describe(self.device)
@@ -55,7 +55,7 @@ class WorkerDevice:
         torch.set_num_threads(pack.threads)
         self.pack = pack
         needed = {images.fingerprint for trial in pack.trials for images in trial.image_sets}
-        self._loaded = {key: data for key, data in self._loaded.items() if key in needed}
+        self._loaded = {key: data for key, data in self._loaded.items() if key[0] in needed}
         self.release_memory()
 
     def release_memory(self) -> None:
@@ -66,12 +66,21 @@ class WorkerDevice:
 
     def load(self, images: ImageSet) -> DeviceImages:
         """A set on the device. It stays there while packs need it."""
-        if images.fingerprint not in self._loaded:
-            data = Cache(self.execution.cache).load(images)
-            self._loaded[images.fingerprint] = DeviceImages.of(data, self.device)
-        return self._loaded[images.fingerprint]
+        cache = Cache(self.execution.cache)
+        return self.keep(images, "", lambda: DeviceImages.of(cache.load(images), self.device))
 
-    def acceleration(self, run: Run) -> Acceleration:
+    def keep(self, images: ImageSet, form: str, make: Callable[[], DeviceImages]) -> DeviceImages:
+        """What `make` gives, which is called again only after a pack that did not need the set."""
+        if (key := (images.fingerprint, form)) not in self._loaded:
+            self._loaded[key] = make()
+        return self._loaded[key]
+
+    def uses_bfloat16(self, run: Run) -> bool:
+        """Whether the run trains in that precision here."""
+        precision = run.settings.precision
+        return precision == "bf16" or (precision == "auto" and hardware.has_bfloat16(self.device))
+
+    def acceleration(self, run: Run, data: DeviceImages) -> Acceleration:
         """The fastest way to train this run that has agreed with plain steps on this device.
 
         It never depends on how much of the run is left, so a resumed run rounds the same way.
@@ -82,17 +91,16 @@ class WorkerDevice:
         if compiles is None:
             compiles = cost.training_flops(run) >= _COMPILE_FROM_FLOPS[kind]
         captures = self.execution.cuda_graph and "cuda_graph" not in given_up
-        native = precision == "auto" and hardware.has_bfloat16(self.device)
         chosen = Acceleration(
-            bfloat16=precision == "bf16" or native,
+            bfloat16=self.uses_bfloat16(run),
             shortcuts=built_in and precision != "fp32",
             compile=built_in and compiles and "compile" not in given_up,
             capture=accelerate.CAPTURES.get(kind) if built_in and captures else None,
         )
-        self.verify(run, replace(chosen, shortcuts=False))
+        self.verify(run, data, replace(chosen, shortcuts=False))
         return chosen
 
-    def verify(self, run: Run, chosen: Acceleration) -> None:
+    def verify(self, run: Run, data: DeviceImages, chosen: Acceleration) -> None:
         """Hold a fast step against the plain one, once. Raises `AccelerationFailed`.
 
         Compilation is tried first and then the graph, so that it is known which of them failed.
@@ -104,7 +112,6 @@ class WorkerDevice:
         if key in self._verified or not (chosen.compile or chosen.capture):
             return
         captured = chosen.capture is not None
-        data = self.load(run.train)
         reference = Reference(settings, data, bfloat16=chosen.bfloat16, captured=captured)
         stages = [(Verifying("compile"), replace(chosen, capture=None))] * chosen.compile
         for message, acceleration in stages + [(Verifying("cuda_graph"), chosen)] * captured:

@@ -39,11 +39,11 @@ def time_path(execution: Execution, device_name: str, pack: Pack) -> dict[str, s
     device.start_pack(pack)
     try:
         with on_stream(device.device, 0)():
-            acceleration = device.acceleration(run)
-            device.verify(run, acceleration)
+            data = device.load(run.train)
+            acceleration = device.acceleration(run, data)
+            device.verify(run, data, acceleration)
     except AccelerationFailed as failure:
         raise UserError(summary(failure.__cause__ or failure)) from None
-    data = device.load(run.train)
     full = _training_rate(pack, data, replace(acceleration, shortcuts=False))
     precision = "bfloat16" if acceleration.bfloat16 else "float32"
     return {

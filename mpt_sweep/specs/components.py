@@ -27,6 +27,11 @@ class Component(Spec):
     code: str | None = None
     # Of our own arithmetic for a detector, raised when what it stored before may be wrong.
     revision: int = 0
+    # What planning found out of its size and cost. No part of its identity.
+    measured: dict[str, float] = Field(default_factory=dict)
+
+    def identity(self) -> dict[str, Any]:
+        return {key: value for key, value in super().identity().items() if key != "measured"}
 
     @cached_property
     def key(self) -> str:
@@ -57,6 +62,8 @@ class Entry(Spec):
     kind: ClassVar[str]
     package: ClassVar[str]
     name: ClassVar[str]
+    # Fields that are found out, and not chosen.
+    measured: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def builtins(cls) -> dict[str, type[Self]]:
@@ -72,17 +79,19 @@ class Entry(Spec):
     @classmethod
     def of(cls, component: Component) -> Self:
         """The entry behind a component that has no `_target_`."""
-        key = (cls.kind, component.key)
+        key = (cls.kind, component.key, *component.measured.values())
         if key not in _MADE:
-            _MADE[key] = cls.named(component.name)(**component.options)
+            _MADE[key] = cls.named(component.name)(**component.options, **component.measured)
         return _MADE[key]
 
     def component(self) -> Component:
         """This entry with its options, as runs store it."""
-        return Component(name=self.name, options=self.identity())
+        options = self.identity()
+        measured = {name: options.pop(name) for name in self.measured if name in options}
+        return Component(name=self.name, options=options, measured=measured)
 
 
-_MADE: dict[tuple[str, str], Any] = {}
+_MADE: dict[tuple[object, ...], Any] = {}
 
 
 @cache

@@ -66,6 +66,11 @@ class RunFolder:
         return self.path / f"fit-{file_name(detector)}.safetensors"
 
     @property
+    def backbone(self) -> Path:
+        """A frozen backbone's weights, which `weights` then leaves out."""
+        return self.path / "backbone.safetensors"
+
+    @property
     def record(self) -> Path:
         return self.path / "record.json"
 

@@ -1,6 +1,7 @@
 """Training batches, cut on the device from a set that stays there as bytes."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -30,12 +31,14 @@ class Batches:
         self._epoch = -1
         self.per_epoch = math.ceil(len(data) / settings.batch_size)
         self.draw_prior = build_prior(settings.prior, settings.seed, model, self.generator)
+        if data.prior_features is not None:
+            self.draw_prior = partial(_draw_rows, data.prior_features, self.generator)
         # Uniform on [0, 1) and new at each step, for a method's shortcut.
         self.draw = torch.zeros((), device=device)
 
         # Noise fills memory in order, so this must not follow the device's choice of layout.
         layout = torch.contiguous_format if settings.model.target else torch.channels_last
-        real, shape = min(settings.batch_size, len(data)), (3, *data.pixels.shape[1:3])
+        real, shape = min(settings.batch_size, len(data)), to_input(data.pixels[:1]).shape[1:]
         images, prior = (
             torch.empty(count, *shape, device=device, memory_format=layout)
             for count in (real, self._prior_count(real))
@@ -96,3 +99,8 @@ class Batches:
         columns = torch.where(mirrored.bool(), columns.flip(0), columns) + left
         padded = functional.pad(pixels, (0, 0, *[self._settings.crop] * 4))
         return padded[images[:, None, None], (rows + top)[:, :, None], columns[:, None, :]]
+
+
+def _draw_rows(features: Tensor, generator: torch.Generator, blank: Tensor) -> Tensor:
+    rows = torch.randint(len(features), (len(blank),), generator=generator, device=blank.device)
+    return to_input(features[rows])

@@ -1,7 +1,7 @@
 """A run's update rule: torch.optim's SGD or AdamW, with its schedule, warm-up and clipping."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -22,10 +22,21 @@ def learning_rate(settings: Training, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    """Updates tensors that never move, and never makes the host wait, so it can be captured."""
+    """Updates tensors that never move, and never makes the host wait, so it can be captured.
 
-    def __init__(self, settings: Training, weights: Sequence[Tensor]) -> None:
+    `shares` has the weights that learn at only a share of the rate.
+    """
+
+    def __init__(
+        self,
+        settings: Training,
+        weights: Sequence[Tensor],
+        shares: Mapping[Tensor, float] | None = None,
+    ) -> None:
         self._settings, self.weights = settings, list(weights)
+        self._groups: dict[float, list[int]] = {}
+        for at, weight in enumerate(weights):
+            self._groups.setdefault((shares or {}).get(weight, 1), []).append(at)
         device = self.weights[0].device
         self.lr = torch.tensor(settings.lr, device=device)
         self._fused = all(weight.is_floating_point() for weight in weights)
@@ -37,21 +48,28 @@ class Optimizer:
     @torch.no_grad()
     def update(self, gradients: Sequence[Tensor], skip: Tensor | None = None) -> None:
         """Take one step, unless `skip` holds 1."""
-        settings, state = self._settings, self._state
+        settings = self._settings
         gradients = list(map(_laid_out_like, self.weights, gradients))
         if settings.clip:
             norm = torch.nn.utils.get_total_norm(gradients)
             factor = (settings.clip / (norm + 1e-6)).clamp_(max=1)
             gradients = list(torch._foreach_mul(gradients, factor))
-        common: dict = {"lr": self.lr, "weight_decay": settings.weight_decay, "maximize": False}
+        for share, places in self._groups.items():
+            lists = (self.weights, gradients, *self._state.values())
+            lr = self.lr if share == 1 else self.lr * share
+            self._update_group(lr, skip, *([each[at] for at in places] for each in lists))
+
+    def _update_group(self, lr: Tensor, skip: Tensor | None, *lists: list[Tensor]) -> None:
+        settings, (weights, gradients, *state) = self._settings, lists
+        common: dict = {"lr": lr, "weight_decay": settings.weight_decay, "maximize": False}
         common |= {"fused": self._fused, "foreach": False, "found_inf": skip}
         if settings.optimizer == "sgd":
             rule: dict = {"momentum": settings.momentum, "dampening": 0, "nesterov": False}
-            sgd(self.weights, gradients, [*state["velocity"]], **rule, **common)
+            sgd(weights, gradients, [*state[0]], **rule, **common)
         else:
             rule = {"beta1": settings.momentum, "beta2": 0.999, "eps": 1e-8, "amsgrad": False}
-            mean, square, updates = state.values()
-            adamw(self.weights, gradients, mean, square, [], updates, **rule, **common)
+            mean, square, updates = state
+            adamw(weights, gradients, mean, square, [], updates, **rule, **common)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The tensors themselves, to be saved or filled in place."""

@@ -30,7 +30,7 @@ from mpt_sweep.specs.user_code import source_of
 
 _LISTING, _DEVICE = "own.listing", "own.device/"
 _REQUIRES_GRAD = " requires_grad"
-_CONTAINERS: dict[str, type] = {t.__name__: t for t in (list, tuple, set, deque, dict)}
+CONTAINERS: dict[str, type] = {t.__name__: t for t in (list, tuple, set, deque, dict)}
 _WITHOUT_STATE = (ModuleType, io.IOBase, logging.Logger, PurePath, torch.device, torch.dtype)
 _MODULE_PLUMBING = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", "training"}
 
@@ -49,7 +49,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def accessors_of(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
     """For an object that hands out and takes back its own state."""
     match value:
         case torch.Generator() | np.random.RandomState():
@@ -109,13 +109,13 @@ class _Listing:
                 named = isinstance(key, str) and key.isidentifier()
                 children |= {f"{at} key": key, key if named else str(at): item}
             return "dict", children, ""
-        for kind, container in _CONTAINERS.items():
+        for kind, container in CONTAINERS.items():
             if isinstance(value, container):
                 items: Any = sorted(value, key=repr) if isinstance(value, set) else value
                 return kind, {str(at): item for at, item in enumerate(items)}, ""
         is_code = isinstance(value, type) or inspect.isroutine(value)
         what = getattr(value if is_code else type(value), "__qualname__", "")
-        if accessors := _accessors(value):
+        if accessors := accessors_of(value):
             return "stateful", {"state": accessors[0]()}, what
         if (names := self._attributes(value)) is not None:
             return "object", {n: getattr(value, n) for n in names if hasattr(value, n)}, what
@@ -213,10 +213,10 @@ class OwnState:
         changes = self._changes(now := self._list())
         for path, (kept, kind, children, *_) in changes.items():
             value = now.objects[path]
-            plain = kind not in _CONTAINERS or type(value) is _CONTAINERS[kind]
+            plain = kind not in CONTAINERS or type(value) is CONTAINERS[kind]
             lost = [
                 name
-                for name in (children if kind in _CONTAINERS else ())
+                for name in (children if kind in CONTAINERS else ())
                 if now.nodes[f"{path}.{name}"][0] == "constant"
                 and f"{path}.{name}" not in self._start.nodes
             ]
@@ -258,19 +258,19 @@ class OwnState:
             if kind == "alias":
                 restored[path] = restored[content[0]]
             elif kind == "stateful":
-                _accessors(before)[1](children["state"])  # type: ignore[index]
+                accessors_of(before)[1](children["state"])  # type: ignore[index]
             elif kind == "object":
                 for name in set(start.nodes[path][1]) - set(names):
                     delattr(before, name)
                 for name, child in moved.items():
                     setattr(before, name, child)
-            elif kind in _CONTAINERS and (moved or path in changes):
-                restored[path] = _filled(kind, before, kept, list(children.values()))
+            elif kind in CONTAINERS and (moved or path in changes):
+                restored[path] = filled(kind, before, kept, list(children.values()))
             elif path in changes and kind == "value":
                 restored[path] = content[1]
             elif path in changes:
                 on = "cpu" if kind != "tensor" or f"own.on_host/{path}" in state else device
-                restored[path] = _refilled(
+                restored[path] = refilled(
                     kind, before if kept else None, state[f"own/{path}"].to(on)
                 )
                 if kind == "tensor" and restored[path].is_leaf:
@@ -285,10 +285,10 @@ def _on_host(listing: _Listing, path: str) -> bool:
     return listing.nodes[path][0] == "tensor" and listing.tensors[path].device.type == "cpu"
 
 
-def _filled(kind: str, before: Any, kept: bool, items: list[Any]) -> Any:
+def filled(kind: str, before: Any, kept: bool, items: list[Any]) -> Any:
     content: Any = zip(items[::2], items[1::2], strict=True) if kind == "dict" else items
     if kind == "tuple" or not kept:
-        return _CONTAINERS[kind](content)
+        return CONTAINERS[kind](content)
     before.clear()
     if kind == "dict":
         for key, item in content:  # a Counter's update would add them up
@@ -298,7 +298,7 @@ def _filled(kind: str, before: Any, kept: bool, items: list[Any]) -> Any:
     return before
 
 
-def _refilled(kind: str, before: Any, saved: Tensor) -> Any:
+def refilled(kind: str, before: Any, saved: Tensor) -> Any:
     if kind == "number":
         return saved.numpy()[()]
     if before is None:

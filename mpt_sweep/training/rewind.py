@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpt_sweep.training.own_state import _CONTAINERS, OwnState, _accessors, _filled, _refilled
+from mpt_sweep.training.own_state import CONTAINERS, OwnState, accessors_of, filled, refilled
 
 _ABSENT = object()
 
@@ -40,18 +40,18 @@ class RewindableState(OwnState):
             held, children = objects[path], {name: objects[f"{path}.{name}"] for name in names}
             if kind == "object":
                 _rewind_attributes(held, attributes[path], children)
-            elif kind == "stateful" and (accessors := _accessors(held)):
+            elif kind == "stateful" and (accessors := accessors_of(held)):
                 accessors[1](children["state"])
-            elif kind in _CONTAINERS and not _holds(held, items := list(children.values())):
-                _filled(kind, held, True, items)
+            elif kind in CONTAINERS and not _holds(held, items := list(children.values())):
+                filled(kind, held, True, items)
 
 
 @torch.no_grad()
 def _rewind_values(held: Any, saved: Tensor) -> None:
     if isinstance(held, Tensor) and not held.equal(saved):
-        _refilled("tensor", held, saved)
+        refilled("tensor", held, saved)
     elif isinstance(held, np.ndarray) and not np.array_equal(held, saved.numpy(), equal_nan=True):
-        _refilled("array", held, saved)
+        refilled("array", held, saved)
 
 
 def _rewind_attributes(held: Any, names: set[str], values: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from mpt_sweep import hardware, streams
 from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.build import build_model
+from mpt_sweep.models.networks.pretrained import ENCODER, pretrained_entry
 from mpt_sweep.specs.runs import Training
 from mpt_sweep.training.accelerate import Acceleration, Replayed, compiled_model_call
 from mpt_sweep.training.batches import Batches
@@ -41,18 +42,30 @@ class Trainer:
         self.settings, self._count, self._validation = settings, len(data), validation
         self._device = device = data.pixels.device
         self._runs_own_code = any(each.target for each in settings.components)
+        # From the global generators, as dropout in one of timm's networks does.
+        self._may_draw = self._runs_own_code or bool(
+            pretrained_entry(settings) and not data.are_features
+        )
         self._global_seed = streams.torch_seed("global", settings.seed)
 
         classes = len(data.class_names)
         layout = hardware.training_layout(settings.model, device, acceleration.bfloat16)
-        self.model = build_model(settings.model, classes, settings.seed, data.pixels.shape[1:3])
+        self.model = build_model(
+            settings.model,
+            classes,
+            settings.seed,
+            data.pixels.shape[1:3],
+            on_features=data.are_features,
+        )
         hardware.place(self.model, settings.model, device, layout)
         self.method = build_method(settings, self.model, classes).to(device)
         self.batches = Batches(data, settings, self.model, with_prior=self.method.uses_prior)
         weights = dict.fromkeys([*self.model.parameters(), *self.method.parameters()])
         if not any(weight.requires_grad for weight in weights):
             raise UserError(f"model {settings.model.name} has no trainable parameters")
-        self._optimizer = Optimizer(settings, [each for each in weights if each.requires_grad])
+        self._optimizer = Optimizer(
+            settings, [each for each in weights if each.requires_grad], self._lr_shares()
+        )
 
         normalises = any(isinstance(module, _BatchNorm) for module in self.model.modules())
         normalises |= settings.model.target is not None
@@ -87,6 +100,11 @@ class Trainer:
             roots, settings.components, self.model, [self.batches.generator]
         )
 
+    def _lr_shares(self) -> dict[Tensor, float]:
+        if (entry := pretrained_entry(self.settings)) is None:
+            return {}
+        return dict.fromkeys(self.model.get_submodule(ENCODER).parameters(), entry.backbone_lr)
+
     @property
     def has_shortcut(self) -> bool:
         return self._with_shortcut is not None
@@ -104,7 +122,7 @@ class Trainer:
         self._settle_shortcut()
         if self.settings.warmup or self.settings.schedule != "constant":
             self._optimizer.lr.fill_(learning_rate(self.settings, self.step, self.steps))
-        if self._runs_own_code:
+        if self._may_draw:
             streams.seed_global(self._global_seed + self.step, self._device)
         batch = self.batches.at(self.step)
         if batch is self.batches.full:

@@ -7,10 +7,11 @@ template: |
   == Sweeps ==
   python -m mpt_sweep -m alpha=1,2,4,8                        the quick demo, on 8x8 digits
   python -m mpt_sweep -m dataset=mnist 'seed=range(3)'        lists and ranges multiply into a grid
-  python -m mpt_sweep -m experiment=mini                      real images, under an hour on two cores
+  python -m mpt_sweep -m experiment=modern                    a good CIFAR-10 model, with and without MPT
+  python -m mpt_sweep -m experiment=mini                      the paper's experiment in miniature
   python -m mpt_sweep -m experiment=paper dry_run=true        the 1080 runs, what is done, the cost
   python -m mpt_sweep -m experiment=paper hydra/launcher=slurm hydra.launcher.partition=gpu
-  python -m mpt_sweep -m dataset=custom dataset.path=pets ood=[other] detector=knn,odin
+  python -m mpt_sweep dataset=custom dataset.path=pets ood=[other] model=pretrained model.frozen=true
 
   Repeating a command does only what is missing. Ctrl-C saves checkpoints and stops.
 

@@ -19,6 +19,7 @@ class Odin(DetectorEntry):
     """The largest probability at a high temperature, after a step on the input that raises it."""
 
     name = "odin"
+    needs_images = True
     always_hashed = ("temperature", "eps")
 
     temperature: Annotated[Real, Field(gt=0)] = 1000

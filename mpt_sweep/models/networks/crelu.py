@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from mpt_sweep.errors import UserError
+from mpt_sweep.models import recipes
 from mpt_sweep.models.entry import Network
 from mpt_sweep.specs.base import Integer
 from mpt_sweep.specs.runs import ImageSet
@@ -29,7 +30,7 @@ class CReLUNetwork(Network):
         middle = [(2 * self.width, self.width)] * (self.depth - 2)
         return [(3, self.width), *middle, (2 * self.width, classes)]
 
-    def build(self, classes: int) -> "Classifier":
+    def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
         from torch import nn
 
         from mpt_sweep.models.layers import Classifier, CReLU, SpatialMaximum
@@ -43,6 +44,9 @@ class CReLUNetwork(Network):
                 nn.init.zeros_(layer.get_parameter("bias"))
         backbone = nn.Sequential(*(module for layer in layers[:-1] for module in (layer, CReLU())))
         return Classifier(backbone, nn.Sequential(layers[-1], SpatialMaximum()))
+
+    def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
+        return recipes.PAPER
 
     def _outputs(self, images: ImageSet) -> list[tuple[int, int]]:
         """For each convolution, its input channels and how many values it puts out."""

@@ -4,30 +4,33 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from mpt_sweep.models.entry import Network
+from mpt_sweep.models.entry import Head, NetworkWithHead
 from mpt_sweep.specs.base import Integer
 from mpt_sweep.specs.runs import ImageSet
 
 if TYPE_CHECKING:
-    from mpt_sweep.models.layers import Classifier
+    from torch import nn
 
 
-class ResNet18(Network):
+class _Residual(NetworkWithHead):
+    # What a run of format 1 has. The files in conf/model choose the other head.
+    head: Head = "linear"
+
+
+class ResNet18(_Residual):
     """torchvision's, with the usual stem for small images: 3×3, stride 1, no pooling."""
 
     name = "resnet18"
 
-    def build(self, classes: int) -> "Classifier":
+    def parts(self, classes: int, size: tuple[int, int]) -> tuple["nn.Module", "nn.Linear"]:
         from torch import nn
         from torchvision import models
-
-        from mpt_sweep.models.layers import Classifier
 
         network = models.resnet18(num_classes=classes)
         network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
         nn.init.kaiming_normal_(network.conv1.weight, mode="fan_out")
         head, network.fc, network.maxpool = network.fc, nn.Identity(), nn.Identity()
-        return Classifier(network, head)
+        return network, head
 
     def forward_flops(self, images: ImageSet) -> float:
         return 1.11e9 * images.height * images.width / 32**2
@@ -36,7 +39,7 @@ class ResNet18(Network):
         return 1500 * images.height * images.width
 
 
-class WideResNet40(Network):
+class WideResNet40(_Residual):
     """pytorch-ood's WideResNet-40 without dropout, pooled so that it takes any image size."""
 
     name = "wrn40"
@@ -44,15 +47,13 @@ class WideResNet40(Network):
 
     width: Annotated[Integer, Field(ge=1, le=32)] = 2
 
-    def build(self, classes: int) -> "Classifier":
+    def parts(self, classes: int, size: tuple[int, int]) -> tuple["nn.Module", "nn.Linear"]:
         from pytorch_ood.model import WideResNet
         from torch import nn
 
-        from mpt_sweep.models.layers import Classifier
-
         wide = WideResNet(classes, depth=40, widen_factor=self.width, drop_rate=0)
         stages = (wide.conv1, wide.block1, wide.block2, wide.block3, wide.bn1, wide.relu)
-        return Classifier(nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten()), wide.fc)
+        return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten()), wide.fc
 
     def forward_flops(self, images: ImageSet) -> float:
         return 1.64e8 * self.width**2 * images.height * images.width / 32**2

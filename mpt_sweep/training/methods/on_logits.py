@@ -21,6 +21,12 @@ class _OnLogits(MethodEntry):
         return LossOnLogits(partial(getattr(losses, self.name), **options), self.uses_prior)
 
 
+class CrossEntropy(_OnLogits):
+    """The usual loss, and the baseline for all the others."""
+
+    name = "cross_entropy"
+
+
 class ConditionalCrossEntropy(_OnLogits):
     """The cross entropy of αf, divided by α."""
 

@@ -1,0 +1,60 @@
+"""The last layers of a network, from its features to its logits."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mpt_sweep.errors import UserError
+from mpt_sweep.models.entry import Head
+from mpt_sweep.models.layers import Classifier, widened
+
+# The length of every image's features, whatever their number.
+FEATURE_LENGTH = 4
+
+
+class FixedLength(nn.Module):
+    """Layer norm without parameters, scaled so that each row has the length `FEATURE_LENGTH`.
+
+    A joint loss raises the logits of real images and lowers those of prior images. With a plain
+    head it does so through the features' length, which batch norm does not bound for prior images.
+    """
+
+    def forward(self, features: Tensor) -> Tensor:
+        count = features.shape[-1]
+        with torch.autocast(features.device.type, enabled=False):
+            normalised = functional.layer_norm(widened(features), (count,))
+        return normalised * (FEATURE_LENGTH / math.sqrt(count))
+
+
+def with_head(backbone: nn.Module, last: nn.Linear, head: Head) -> Classifier:
+    """A classifier from a backbone that gives N × features, and the layer that follows it."""
+    if head == "linear":
+        return Classifier(backbone, last)
+    return Classifier(nn.Sequential(backbone, FixedLength()), last)
+
+
+def split_at_last_layer(network: nn.Module, sample: Tensor) -> tuple[nn.Module, nn.Linear]:
+    """Take out of a user's network the nn.Linear that gives its logits, and return both."""
+    calls: list[tuple[nn.Linear, Tensor]] = []
+    linears = [each for each in network.modules() if isinstance(each, nn.Linear)]
+    hooks = [
+        each.register_forward_hook(lambda layer, _, output: calls.append((layer, output.clone())))
+        for each in linears
+    ]
+    with torch.no_grad():
+        logits = network.eval()(sample)
+    for hook in hooks:
+        hook.remove()
+    last, output = calls[-1] if calls else (None, None)
+    is_plain = isinstance(logits, Tensor) and output is not None and torch.equal(logits, output)
+    if last is None or not is_plain or sum(layer is last for layer, _ in calls) > 1:
+        raise UserError("model.head needs a network whose logits are the output of an nn.Linear")
+    if last is network:
+        raise UserError("model.head needs a network with layers before its last nn.Linear")
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if child is last:
+                setattr(parent, name, nn.Identity())
+    return network, last

@@ -1,0 +1,91 @@
+"""Any of timm's networks with its published weights, fine-tuned or frozen."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from mpt_sweep.errors import UserError
+from mpt_sweep.models import recipes
+from mpt_sweep.models.entry import Head, Network
+from mpt_sweep.specs.base import Line, Real
+from mpt_sweep.specs.runs import UNIFORM_PRIOR, ImageSet, Training
+
+if TYPE_CHECKING:
+    from mpt_sweep.models.layers import Classifier
+
+# Where the backbone lies in the network, and so how the names of its weights begin.
+ENCODER = "backbone.0"
+# The side of the images, where `dataset.size` leaves it open.
+USUAL_SIDE = 224
+# How many prior images a frozen backbone's features are kept of. Those of noise vary little.
+PRIOR_IMAGES = 1024
+
+
+class Pretrained(Network):
+    """A timm backbone behind its own normalisation, under a new last layer."""
+
+    name = "pretrained"
+    always_hashed = ("backbone", "frozen", "head")
+    measured = ("features", "flops", "values")
+
+    # As typed, a name or a folder. Once its weights are fetched, timm's name for them.
+    backbone: Line = "resnet18.a1_in1k"
+    frozen: bool = False
+    # The share of `lr` at which the backbone learns.
+    backbone_lr: Annotated[Real, Field(gt=0, le=1)] = 0.03
+    head: Head = "layer_norm"
+
+    # The rest is filled in by fetching. Until then, the costs are a ResNet-50's.
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")] = ""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    features: int = 2048
+    flops: float = 1.6e5  # for each pixel
+    values: float = 700  # likewise
+
+    def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
+        from mpt_sweep.models.encoder import Encoder
+
+        # First, so that the last layer starts the same with and without the backbone.
+        network = self.on_features(classes)
+        network.set_submodule(ENCODER, Encoder(self.backbone, self.arguments, self.frozen))
+        return network
+
+    def on_features(self, classes: int) -> "Classifier":
+        """The network without its backbone, for inputs that are that backbone's features."""
+        from torch import nn
+
+        from mpt_sweep.models.heads import FixedLength
+        from mpt_sweep.models.layers import Classifier
+
+        normalising = [FixedLength()] if self.head == "layer_norm" else []
+        last = nn.Linear(self.features, classes)
+        return Classifier(nn.Sequential(nn.Flatten(), *normalising), last)
+
+    def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
+        return (recipes.on_frozen if self.frozen else recipes.fine_tuning)(train, optimizer)
+
+    def forward_flops(self, images: ImageSet) -> float:
+        return self.flops * images.height * images.width
+
+    def activations(self, images: ImageSet) -> float:
+        return self.values * images.height * images.width
+
+    def check_fits(self, images: ImageSet) -> None:
+        if (fixed := tuple(self.arguments.get("img_size", images.size))) != images.size:
+            raise UserError(
+                f"{self.backbone} takes only the training size, {fixed[0]}×{fixed[1]}, but "
+                f"{images.name} images are {images.height}×{images.width}; "
+                "use ood_fit=resize or pad"
+            )
+
+
+def pretrained_entry(settings: Training) -> Pretrained | None:
+    """The run's network, if it is pretrained."""
+    is_pretrained = settings.model.target is None and settings.model.name == Pretrained.name
+    return Pretrained.of(settings.model) if is_pretrained else None
+
+
+def may_share_features(settings: Training) -> bool:
+    """Whether the backbone is frozen, and sees the same images in every epoch and run."""
+    entry, augments = pretrained_entry(settings), settings.crop or settings.flip
+    return bool(entry and entry.frozen and not augments and settings.prior == UNIFORM_PRIOR)

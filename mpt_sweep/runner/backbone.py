@@ -1,0 +1,62 @@
+"""A pretrained backbone's weights: in the cache, and in the folder of a run that kept it frozen."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from mpt_sweep import atomic
+from mpt_sweep.data.cache import Cache
+from mpt_sweep.errors import UserError
+from mpt_sweep.models.networks.pretrained import ENCODER, pretrained_entry
+from mpt_sweep.runner.tensors import read_tensors, read_weights
+from mpt_sweep.specs.runs import Training
+from mpt_sweep.store.folders import RunFolder
+from mpt_sweep.store.reading import Unreadable, exists, read_bytes
+from mpt_sweep.store.records import Record
+
+
+def _read(path: Path, fingerprint: str) -> dict[str, Tensor]:
+    try:
+        file = read_tensors(path)
+    except FileNotFoundError:
+        raise Unreadable(f"{path} is missing") from None
+    if not (file.checksum or "").startswith(fingerprint):
+        raise Unreadable(f"{path} is not the backbone that this run was trained on")
+    return file.tensors
+
+
+def starting_weights(settings: Training, cache: Cache) -> dict[str, Tensor]:
+    """Those of the run's weights that do not start at random."""
+    if (entry := pretrained_entry(settings)) is None:
+        return {}
+    path = cache.backbone(entry.fingerprint)
+    try:
+        return _read(path, entry.fingerprint)
+    except Unreadable as error:
+        path.unlink(missing_ok=True)
+        raise UserError(f"{error}; repeat the command to fetch it again") from None
+
+
+def put_backbone_in(folder: RunFolder, settings: Training, cache: Cache) -> None:
+    """Make the folder whole, with a hard link if that can be, so that runs share one copy."""
+    entry = pretrained_entry(settings)
+    assert entry is not None
+    source = cache.backbone(entry.fingerprint)
+    if not exists(source):
+        raise UserError(f"{source} is missing; repeat the command to fetch it again")
+    folder.backbone.unlink(missing_ok=True)
+    with suppress(OSError):
+        os.link(source, folder.backbone)
+    if not exists(folder.backbone):
+        atomic.write(folder.backbone, read_bytes(source))
+
+
+def stored_weights(folder: RunFolder, record: Record) -> dict[str, Tensor]:
+    """All the weights of a finished run's network, or else `Unreadable`."""
+    weights = read_weights(folder.weights, record.weights_checksum)
+    entry = pretrained_entry(record.run.settings)
+    if entry and not any(name.startswith(ENCODER) for name in weights):
+        return _read(folder.backbone, entry.fingerprint) | weights
+    return weights
