@@ -90,7 +90,7 @@ def export_model(
     By default the file is named after the run and the score, in the working directory.
     """
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UserError("export needs ONNX's packages: pip install 'mpt-sweep[export]'")
+        raise UserError("export needs ONNX's packages: pip install onnx onnxscript onnxruntime")
     if out is not None and (Path(out).suffix != ".onnx" or not Path(out).parent.is_dir()):
         raise UserError(f"{out} must be a name that ends in .onnx, in a folder that exists")
     trained = load_model(run, model)

@@ -398,7 +398,7 @@ def test_the_file_keeps_confident_images_apart_and_flags_an_overflow(
 
 def test_export_without_its_extra_gives_the_install_command(measured, monkeypatch, command):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "pip install 'mpt-sweep[export]'" in command("export", measured.run, status=2)
+    assert "pip install onnx onnxscript onnxruntime" in command("export", measured.run, status=2)
 
 
 def test_a_file_that_disagrees_with_predict_is_not_kept(measured, tmp_path, monkeypatch):
