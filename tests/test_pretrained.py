@@ -79,7 +79,10 @@ def test_a_frozen_run_is_timms_network_and_needs_only_its_own_folder(tmp_path, p
     head = load_file(tmp_path / "alone/weights.safetensors")
     assert head.keys() == {"head.weight", "head.bias"}
     expected = theirs.eval()(inputs) @ head["head.weight"].T + head["head.bias"]
-    torch.testing.assert_close(model(model.preprocess(pixels)), expected, atol=1e-4, rtol=1e-4)
+    for with_gradients in (True, False):
+        with torch.set_grad_enabled(with_gradients):
+            found = model(model.preprocess(pixels))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_figures_from_shared_features_are_those_of_the_whole_network(tmp_path, plan):

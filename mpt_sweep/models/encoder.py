@@ -7,7 +7,19 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from mpt_sweep import host
 from mpt_sweep.errors import UserError
+
+
+class _OneDnnLinear(nn.Linear):
+    """Evaluates in float32 through oneDNN. On a Zen 5, MKL takes four times as long."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        is_special = torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
+        is_plain = not is_special and values.is_cpu and values.dtype == torch.float32
+        if torch.is_grad_enabled() or not is_plain:
+            return super().forward(values)
+        return super().forward(values.contiguous().to_mkldnn()).to_dense()
 
 
 class Encoder(nn.Module):
@@ -27,6 +39,10 @@ class Encoder(nn.Module):
         create = timm.models.model_entrypoint(architecture)
         self.network = create(pretrained=False, **arguments | {"num_classes": 0})
         self.frozen = frozen
+        if host.has_avx512() and torch.backends.mkldnn.is_available():
+            for layer in self.network.modules():
+                if type(layer) is nn.Linear:
+                    layer.__class__ = _OneDnnLinear
         self.register_buffer("scale", torch.ones(3, 1, 1))
         self.register_buffer("shift", torch.zeros(3, 1, 1))
         self.requires_grad_(not frozen).train()
