@@ -109,6 +109,11 @@ class TrainedModel(nn.Module):
             label: record.measurements[score.threshold_key]["threshold"]
             for label, score in self.scores.items()
         }
+        # Of the three usual scores, the best on the validation outliers, or else the paper's.
+        self.default_score = max(
+            ("max_energy", *SCORES),
+            key=lambda name: record.metrics.get(f"validation_auroc_{name}", 0),
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images.contiguous(memory_format=self._layout))
@@ -186,7 +191,7 @@ class TrainedModel(nn.Module):
             "detector, repeat the sweep's command with detector=NAME, which trains nothing"
         )
 
-    def threshold(self, score: str = "max_energy", keep: float = metrics.USUAL_SHARE) -> float:
+    def threshold(self, score: str | None = None, keep: float = metrics.USUAL_SHARE) -> float:
         """The highest value of the score that this share of the validation images reach.
 
         A run without validation images uses its test images. The share is rounded up to a
@@ -194,7 +199,7 @@ class TrainedModel(nn.Module):
         """
         if not 0 < keep <= 1:
             raise UserError(f"keep={keep} must be a share above 0 and at most 1, such as 0.99")
-        chosen = self.score_named(score)
+        chosen = self.score_named(score or self.default_score)
         if keep == metrics.USUAL_SHARE:
             return self.thresholds[chosen.label]
         try:
@@ -237,12 +242,13 @@ class TrainedModel(nn.Module):
         return self._detectors.setdefault(key, detector)
 
     def judge(
-        self, score: str = "max_energy", keep: float = metrics.USUAL_SHARE
+        self, score: str | None = None, keep: float = metrics.USUAL_SHARE
     ) -> Callable[[Tensor], dict[str, Tensor]]:
         """The function from a preprocessed batch to answers that `predict` runs and export traces.
 
         It gives each image's `class`, `probabilities`, `score` and `in_distribution`.
         """
+        score = score or self.default_score
         return partial(self._answers, score, self.detector(score), self.threshold(score, keep))
 
     def _answers(
@@ -266,12 +272,13 @@ class TrainedModel(nn.Module):
     def predict(
         self,
         images: Tensor | Picture | Sequence[Picture],
-        score: str = "max_energy",
+        score: str | None = None,
         keep: float = metrics.USUAL_SHARE,
     ) -> list[Prediction]:
         """Classify images or a preprocessed batch, and flag those below `threshold(score, keep)`.
 
-        `score` is any key of `thresholds`. An image on which the network overflows is out of
+        `score` is any key of `thresholds`, and `default_score` if it is left out.
+        An image on which the network overflows is out of
         distribution, its label is empty and its probabilities are 0.
         """
         judge, threshold = self.judge(score, keep), self.threshold(score, keep)

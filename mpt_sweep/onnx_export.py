@@ -78,7 +78,7 @@ def export_model(
     run: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
     *,
-    score: str = "max_energy",
+    score: str | None = None,
     keep: float = metrics.USUAL_SHARE,
     model: Callable[..., Any] | str | None = None,
 ) -> Path:
@@ -94,6 +94,7 @@ def export_model(
     if out is not None and (Path(out).suffix != ".onnx" or not Path(out).parent.is_dir()):
         raise UserError(f"{out} must be a name that ends in .onnx, in a folder that exists")
     trained = load_model(run, model)
+    score = score or trained.default_score
     chosen, pipeline = trained.score_named(score), _Pipeline(trained, score, keep).eval()
     if (detector := trained.detector(score)) and detector.needs_gradient:
         raise UserError(

@@ -142,6 +142,17 @@ def test_a_model_can_be_sent_to_another_process_and_folder(measured, tmp_path, m
     assert sent.predict(measured.images, "knn", 0.9) == model.predict(measured.images, "knn", 0.9)
 
 
+def test_validation_outliers_choose_the_default_score(measured, tmp_path):
+    assert mpt_sweep.load_model(measured.run).default_score == "max_energy"
+    record = json.loads((measured.run / "record.json").read_text())
+    for best in scores.SCORES:
+        record["metrics"] |= {f"validation_auroc_{s}": 0.5 + (s == best) / 4 for s in scores.SCORES}
+        run = shutil.copytree(measured.run, tmp_path / best)
+        (run / "record.json").write_text(json.dumps(record))
+        model = mpt_sweep.load_model(run)
+        assert model.predict(measured.images) == model.predict(measured.images, best)
+
+
 def test_validation_images_set_the_thresholds(tmp_path):
     sweep, held_out = Sweep(tmp_path), digits(slice(600, 700))
     [validation] = sweep.cache.get("digits", "held out", lambda: {"validation": held_out})

@@ -27,10 +27,9 @@ def add_verdict(parser: ArgumentParser) -> None:
     """The arguments that decide which images are called OOD."""
     parser.add_argument(
         "--score",
-        default="max_energy",
         metavar="NAME",
-        help="max_energy (the default), energy, softmax, or the name or _target_ of a detector "
-        "that the run was measured with",
+        help="max_energy, energy, softmax, or the name or _target_ of a detector that the run was "
+        "measured with; by default the best of the three on validation_ood, or else max_energy",
     )
     parser.add_argument(
         "--keep",
@@ -85,6 +84,7 @@ def predict(parser: ArgumentParser, arguments: list[str]) -> int:
 
     model = load_model(options.run, options.model)
     device = on_best_device(model)
+    options.score = options.score or model.default_score
     model.judge(options.score, options.keep)  # refuses before any image is decoded
     size = inference_batch(device, model.shape.height, model.shape.width)
     bits = options.bit_depth or model.bit_depth
