@@ -30,7 +30,7 @@ from mpt_sweep.specs.evaluations import ChosenMeasurement
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.training.accelerate import Acceleration
 from mpt_sweep.training.trainer import Trainer
-from mpt_sweep.training.validation import accuracy
+from mpt_sweep.training.validation import accuracy, evaluating
 from preparing import COLOUR, DIGIT_LABELS, DIGITS, contents, expected, save
 from samples import component, digits, finish, image_set, on_device, run_here, training, trial
 
@@ -307,6 +307,31 @@ def test_the_curve_leaves_training_as_it_was(model):
     curves = watched.curves()
     assert len(curves.pop("validation_accuracy")) == 3
     assert curves == plain.curves()
+
+
+class Remembers(nn.Linear):
+    """Like timm's LeViT and TinyViT, it keeps what it derives from its weights until `train()`."""
+
+    def __init__(self, num_classes):
+        super().__init__(192, num_classes)
+        self.kept = None
+
+    def train(self, mode=True):
+        self.kept = None if mode else self.kept
+        return super().train(mode)
+
+    def forward(self, images):
+        if not self.training and self.kept is None:
+            self.kept = self.weight.detach().clone()
+        return images.flatten(1) @ (self.weight if self.training else self.kept).T
+
+
+def test_a_network_is_told_when_training_goes_on():
+    network, images = Remembers(10), torch.ones(1, 3, 8, 8)
+    for weight in (1, 2):
+        nn.init.constant_(network.weight, weight)
+        with evaluating(network):
+            assert network(images)[0, 0] == 192 * weight
 
 
 def test_each_point_is_the_accuracy_at_the_end_of_its_epoch():

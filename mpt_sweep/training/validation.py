@@ -29,8 +29,10 @@ def accuracy(network: Callable[[Tensor], Tensor], data: DeviceImages, batch_size
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each layer is in the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
+    modes = {module: module.training for module in model.modules()}
     model.eval()
     yield
-    for module, training in modes:
+    # Some networks keep values from evaluation, which go stale unless this call drops them.
+    model.train(modes[model])
+    for module, training in modes.items():
         module.training = training
