@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -327,7 +328,8 @@ def load_model(
     """Load the run in this folder, on the CPU and in evaluation mode.
 
     A record never decides what is imported. For a run of your own model, pass as `model` its
-    class or function, its dotted name, or an instance to fill.
+    class or function, its dotted name, or an instance to fill. Under `model.head=layer_norm`, a
+    copy of the instance is filled.
     """
     path = Path(run)
     folder = RunFolder(path.parent if path.name == "record.json" else path)
@@ -344,6 +346,8 @@ def load_model(
                 "If you trust that name, pass it as --model (in Python, model=...)"
             )
         check_code(folder, spec, ", or pass the class itself to load_model")
+    if isinstance(model, nn.Module) and spec.target and spec.options.get("head") == "layer_norm":
+        model = deepcopy(model)  # the head would take its last layer away
     factory = (lambda **_: model) if isinstance(model, nn.Module) else model
     train, seed = record.run.train, record.run.settings.seed
     if isinstance(model, nn.Module) and not spec.target:

@@ -4,9 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from mpt_sweep import load_model
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.advice import advice
 from mpt_sweep.models.build import build_model
@@ -18,7 +20,7 @@ from mpt_sweep.training.accelerate import Acceleration
 from mpt_sweep.training.trainer import Trainer
 from mpt_sweep.training.validation import accuracy
 from mpt_sweep.training.verify import Reference
-from samples import component, digits, finish, image_set, on_device, training, trial
+from samples import component, digits, finish, image_set, on_device, run_here, training, trial
 
 
 def planned(*overrides):
@@ -64,6 +66,29 @@ def test_a_users_network_keeps_its_own_head_option_and_its_name_without_one():
     changed = build_model(component("model", OWN | {"head": "layer_norm"}), 10, 0, (8, 8))
     assert changed.head.weight.equal(mine[-1].weight)
     assert all(module.training for module in changed.modules())
+
+
+class TwoNames(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.body = nn.Linear(192, num_classes)
+        self.fc = self.classifier = nn.Linear(num_classes, num_classes)
+
+    def forward(self, images):
+        return self.classifier(self.body(images.flatten(1)))
+
+
+def test_the_head_loads_with_a_class_or_an_instance_and_leaves_that_whole(tmp_path, make_trial):
+    asked = make_trial(model={"_target_": f"{__name__}.TwoNames", "head": "layer_norm"})
+    run_here(tmp_path / "out", [asked])
+    folder, images, mine = tmp_path / "out/runs" / asked.name, torch.rand(2, 3, 8, 8), TwoNames(10)
+    weights, before = load_file(folder / "weights.safetensors"), mine(images)
+    features = images.flatten(1) @ weights["backbone.0.body.weight"].T
+    features = FixedLength()(features + weights["backbone.0.body.bias"])
+    expected = features @ weights["head.weight"].T + weights["head.bias"]
+    for model in (TwoNames, mine, mine):
+        torch.testing.assert_close(load_model(folder, model)(images), expected)
+    assert mine(images).equal(before)
 
 
 def ends_otherwise(num_classes, last):

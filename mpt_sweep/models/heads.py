@@ -53,8 +53,7 @@ def split_at_last_layer(network: nn.Module, sample: Tensor) -> tuple[nn.Module, 
         raise UserError("model.head needs a network whose logits are the output of an nn.Linear")
     if last is network:
         raise UserError("model.head needs a network with layers before its last nn.Linear")
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if child is last:
-                setattr(parent, name, nn.Identity())
+    for name, module in list(network.named_modules(remove_duplicate=False)):
+        if module is last:
+            network.set_submodule(name, nn.Identity())
     return network, last
