@@ -10,10 +10,24 @@ from typing import BinaryIO
 TEMPORARY_FILES = ".*.partial"
 
 
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def link(source: Path, path: Path) -> None:
+    """Make `path` a hard link to `source`. If that fails, what was at `path` stays."""
+    temporary = _beside(path)
+    try:
+        temporary.hardlink_to(source)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """With `durable`, the content also survives the loss of the machine."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    temporary = _beside(path)
     try:
         with temporary.open("wb") as file:
             yield file

@@ -44,7 +44,8 @@ def place(
     """Move a network to the device and, if it is built in, lay out its weights."""
     network.to(device)
     if model.target is None:
-        network.to(memory_format=layout)
+        # Module.to would fail on a 3-D convolution, which some of timm's networks have.
+        network._apply(lambda each: each.to(memory_format=layout) if each.dim() == 4 else each)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -15,10 +15,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness import Project, wait_for
-from mpt_sweep import load_model
+from mpt_sweep import hardware, load_model
 from mpt_sweep.data.cache import Cache
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation.evaluator import Evaluator
+from mpt_sweep.gpus import Gpus
+from mpt_sweep.launch.allocation import this_machine
+from mpt_sweep.launch.check import Workload
 from mpt_sweep.models.networks.pretrained import Pretrained
 from mpt_sweep.planning import backbones
 from mpt_sweep.planning.compose import compose
@@ -138,6 +141,33 @@ def test_a_damaged_piece_of_features_is_computed_again(tmp_path, plan):
         piece.write_bytes(piece.read_bytes()[:-64] + b"\1" * 64)
     [again] = finished(tmp_path, trials, "again")
     assert again.weights.read_bytes() == sound.weights.read_bytes()
+
+
+def test_a_damaged_backbone_reaches_no_run_and_is_fetched_again(tmp_path, plan):
+    publish(tmp_path / "net")
+    first, second = plan("model.frozen=true", "seed=0,1")
+    [folder] = finished(tmp_path, [first])
+    sound = folder.backbone.read_bytes()
+    folder.backbone.write_bytes(sound[:-64] + b"\1" * 64)  # and so the cache's file
+    assert run_here(tmp_path / "out", [second]) == {second.name: "failed"}
+    [mended] = finished(tmp_path, plan("model.frozen=true", "seed=1"))
+    assert mended.backbone.read_bytes() == sound
+
+
+def test_a_network_with_3d_convolutions_can_be_laid_out():
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 2), torch.nn.Conv3d(1, 2, 2))
+    hardware.place(network, Pretrained().component(), None, torch.channels_last)
+    assert network[0].weight.stride() == (12, 1, 6, 3) and network[1].weight.is_contiguous()
+
+
+def test_long_shared_work_does_not_fall_to_the_cpu_and_check_does_not_guess(plan, monkeypatch):
+    frozen = ["model.frozen=true", "model.backbone=resnet50", "dataset=cifar10", "dataset.size=448"]
+    trials = plan(*frozen, "dry_run=true", "data_dir=/nonexistent")
+    with pytest.raises(UserError, match="cannot time model=pretrained"):
+        Workload.of(trials)
+    monkeypatch.setattr("mpt_sweep.processes.call", lambda _: Gpus({}, "the driver is too old"))
+    with pytest.raises(UserError, match="give device=cpu"):
+        this_machine("auto", trials, expects_gpu=False)
 
 
 def test_fine_tuning_starts_from_the_weights_and_moves_them_at_their_share(tmp_path, plan):

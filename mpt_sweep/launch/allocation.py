@@ -57,12 +57,16 @@ def this_machine(device: str, trials: Sequence[Trial], *, expects_gpu: bool = Fa
         raise UserError(f"device={device}, but {problem or working}")
     if expects_gpu and device == "auto" and not gpus:
         problem = problem or "this task has a GPU, but PyTorch finds none"
-    if problem and not gpus and max(map(cost.core_seconds_here, trials)) > _MOST_CPU_SECONDS:
+    if problem and not gpus and _longest_wait(trials) > _MOST_CPU_SECONDS:
         raise UserError(f"{problem}\nTo train on the CPU all the same, give device=cpu.")
     if problem:
         note(f"{'Leaving a GPU out' if gpus else 'Using the CPU'}: {problem}")
     # Not the memory that is free now: a repeated command must divide the machine the same way.
     return Machine(cores, host.memory() * 3 // 4, gpus)
+
+
+def _longest_wait(trials: Sequence[Trial]) -> float:
+    return max(map(cost.core_seconds_here, trials)) + cost.shared_seconds_here(trials)
 
 
 def allocate(

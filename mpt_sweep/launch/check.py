@@ -7,6 +7,7 @@ from typing import Any, Self
 from mpt_sweep import cost, processes
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.allocation import allocate, this_machine
+from mpt_sweep.models.networks.pretrained import pretrained_entry
 from mpt_sweep.runner.messages import Pack
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
@@ -31,6 +32,8 @@ class Workload:
         joint = [each for each in trials if cost.images_per_example(each.run.settings) > 1]
         if not joint or not all(cost.takes_fast_path(each.run.settings) for each in trials):
             raise UserError("check times built-in parts, and needs a joint loss with prior images")
+        if any(pretrained_entry(each.run.settings) for each in trials):
+            raise UserError("check fetches no weights, so it cannot time model=pretrained")
         whole, with_prior = (sum(cost.training_flops(t.run) for t in c) for c in (trials, joint))
         evaluation = sum(map(cost.evaluation_flops, trials))
         return cls(joint[0], len(trials), whole - with_prior, with_prior, evaluation)

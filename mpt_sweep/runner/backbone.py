@@ -1,7 +1,5 @@
 """A pretrained backbone's weights: in the cache, and in the folder of a run that kept it frozen."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
@@ -15,6 +13,8 @@ from mpt_sweep.specs.runs import Training
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import Unreadable, exists, read_bytes
 from mpt_sweep.store.records import Record
+
+_FOUND_SOUND: set[tuple[Path, int]] = set()
 
 
 def _read(path: Path, fingerprint: str) -> dict[str, Tensor]:
@@ -44,13 +44,18 @@ def put_backbone_in(folder: RunFolder, settings: Training, cache: Cache) -> None
     entry = pretrained_entry(settings)
     assert entry is not None
     source = cache.backbone(entry.fingerprint)
-    if not exists(source):
-        raise UserError(f"{source} is missing; repeat the command to fetch it again")
-    folder.backbone.unlink(missing_ok=True)
-    with suppress(OSError):
-        os.link(source, folder.backbone)
-    if not exists(folder.backbone):
+    # Runs on stored features never read it, so its damage would show only when one is loaded.
+    if not exists(source) or _version(source) not in _FOUND_SOUND:
+        starting_weights(settings, cache)
+        _FOUND_SOUND.add(_version(source))
+    try:
+        atomic.link(source, folder.backbone)
+    except OSError:
         atomic.write(folder.backbone, read_bytes(source))
+
+
+def _version(path: Path) -> tuple[Path, int]:
+    return path, path.stat().st_mtime_ns
 
 
 def stored_weights(folder: RunFolder, record: Record) -> dict[str, Tensor]:

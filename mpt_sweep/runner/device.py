@@ -108,7 +108,8 @@ class WorkerDevice:
         settings = run.settings
         # What decides the operations of a step and their shapes.
         key: object = (settings.model.key, settings.loss.key, settings.optimizer, chosen)
-        key = (key, settings.batch_size, settings.prior_ratio, bool(settings.clip), run.train)
+        key = (key, settings.batch_size, settings.prior_ratio, bool(settings.clip))
+        key = (key, run.train, data.are_features)
         if key in self._verified or not (chosen.compile or chosen.capture):
             return
         captured = chosen.capture is not None
