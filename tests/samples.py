@@ -97,9 +97,10 @@ def finish(trainer):
     return trainer
 
 
-def run_here(folder, trials, device="cpu", stopping=lambda: False):
+def run_here(folder, trials, device="cpu", stopping=lambda: False, **options):
     """As one pack of a worker, but in this process. Returns how each ended."""
     folder.mkdir(exist_ok=True)
-    execution, messages = Execution(out_dir=folder, cache_dir=folder.parent / "cache"), []
+    execution = Execution(out_dir=folder, cache_dir=folder.parent / "cache", **options)
+    messages = []
     run_pack(Pack(tuple(trials)), WorkerDevice(execution, device, messages.append), stopping)
     return {message.name: message.how for message in messages if isinstance(message, Ended)}

@@ -13,6 +13,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
+from second_device import DEVICE, second_device
 
 from harness import Project, wait_for
 from mpt_sweep import hardware, load_model
@@ -104,6 +105,20 @@ def test_figures_from_shared_features_are_those_of_the_whole_network(tmp_path, p
     for key, values in expected.items():
         assert found[key] == pytest.approx(values, abs=2e-3), key
     assert expected[evaluation.accuracy_key()] != expected[evaluation.accuracy_key(0.5)]
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+def test_a_frozen_run_on_a_card_that_holds_a_piece_but_no_whole_set(tmp_path, plan, monkeypatch):
+    monkeypatch.setattr("mpt_sweep.runner.shared_features.inference_batch", lambda *_: 64)
+    publish(tmp_path / "net", "test_vit", **SMALL_VIT | {"patch_size": 16})
+    trials = plan("model.frozen=true", "dataset.size=64", "validation=0.1", "loss=cross_entropy")
+    with second_device() as card:
+        card.capacity = 1100 * 64 * 64 * 3
+        ended = run_here(tmp_path / "there", trials, str(DEVICE), compile=False)
+    assert [*ended.values()] == ["finished"] and trials[0].run.train.count > 1100
+    shutil.rmtree(tmp_path / "cache/features")
+    [here], there = finished(tmp_path, trials), RunFolder.of(tmp_path / "there", trials[0].name)
+    assert there.read_record().metrics == pytest.approx(here.read_record().metrics, abs=5e-3)
 
 
 class SeesImages(Method):

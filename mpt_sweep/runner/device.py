@@ -64,10 +64,10 @@ class WorkerDevice:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def load(self, images: ImageSet) -> DeviceImages:
-        """A set on the device. It stays there while packs need it."""
-        cache = Cache(self.execution.cache)
-        return self.keep(images, "", lambda: DeviceImages.of(cache.load(images), self.device))
+    def load(self, images: ImageSet, *, on_host: bool = False) -> DeviceImages:
+        """A set on the device, or in the host's memory. It stays there while packs need it."""
+        cache, place = Cache(self.execution.cache), torch.device("cpu") if on_host else self.device
+        return self.keep(images, str(place), lambda: DeviceImages.of(cache.load(images), place))
 
     def keep(self, images: ImageSet, form: str, make: Callable[[], DeviceImages]) -> DeviceImages:
         """What `make` gives, which is called again only after a pack that did not need the set."""

@@ -41,8 +41,9 @@ from mpt_sweep.training.method import Forward, Method
 
 _PIECE = 512
 _WAIT_SECONDS, _SILENT_SECONDS = 0.1, 60
-# From a range of rows to batches of network inputs with their labels, and the names of the classes.
-_Source = Callable[[slice], tuple[Iterator[tuple[Tensor, Tensor]], tuple[str, ...]]]
+# Network inputs with their labels, and the names of the classes.
+_Batches = tuple[Iterator[tuple[Tensor, Tensor]], tuple[str, ...]]
+_Source = Callable[[slice], _Batches]
 
 
 def trains_on_features(settings: Training) -> bool:
@@ -76,9 +77,11 @@ class SharedFeatures:
     def load(self, images: ImageSet, noise: float = 0) -> DeviceImages:
         """The features of a set, under this level of noise."""
 
-        def source(rows: slice) -> tuple[Iterator[tuple[Tensor, Tensor]], tuple[str, ...]]:
-            data = self._device.load(images)
-            piece = replace(data, pixels=data.pixels[rows], labels=data.labels[rows])
+        def source(rows: slice) -> _Batches:
+            # Each image is needed once, and at a backbone's size the sets may not fit on a card.
+            data = self._device.load(images, on_host=True)
+            pixels, labels = (t[rows].to(self._device.device) for t in (data.pixels, data.labels))
+            piece = replace(data, pixels=pixels, labels=labels)
             inputs = Inputs(lambda: piece, torch.channels_last, noise, size=self._batch)
             return iter(replace(inputs, first=rows.start)), data.class_names
 
@@ -88,7 +91,7 @@ class SharedFeatures:
     def with_prior(self, images: ImageSet) -> DeviceImages:
         """The training set's features, with those of uniform images of its size."""
 
-        def source(rows: slice) -> tuple[Iterator[tuple[Tensor, Tensor]], tuple[str, ...]]:
+        def source(rows: slice) -> _Batches:
             random = torch.Generator().manual_seed(streams.torch_seed("frozen prior", rows.start))
             noise = torch.empty(_PIECE, 3, *images.size).uniform_(-1, 1, generator=random)
             batches = (each.to(self._device.device) for each in noise.split(self._batch))

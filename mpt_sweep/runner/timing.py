@@ -13,7 +13,7 @@ from mpt_sweep.errors import UserError, summary
 from mpt_sweep.runner.device import AccelerationFailed, WorkerDevice
 from mpt_sweep.runner.messages import Pack
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import ImageSet
+from mpt_sweep.specs.runs import Run
 from mpt_sweep.training.accelerate import WARM_UP_STEPS, Acceleration, on_stream
 from mpt_sweep.training.sampled_prior import JointLoss
 from mpt_sweep.training.trainer import Trainer
@@ -22,12 +22,11 @@ _SECONDS = 2.0
 _BATCHES = 64
 
 
-class _WithRandomImages(WorkerDevice):
-    def load(self, images: ImageSet) -> DeviceImages:
-        count, random = _BATCHES * self.pack.trials[0].run.settings.batch_size, torch.Generator()
-        pixels = torch.randint(256, (count, *images.size, 3), generator=random, dtype=torch.uint8)
-        labels, names = torch.arange(count) % images.classes, map(str, range(images.classes))
-        return DeviceImages(pixels.to(self.device), labels.to(self.device), tuple(names))
+def _random_images(run: Run, device: torch.device) -> DeviceImages:
+    images, count, random = run.train, _BATCHES * run.settings.batch_size, torch.Generator()
+    pixels = torch.randint(256, (count, *images.size, 3), generator=random, dtype=torch.uint8)
+    labels, names = torch.arange(count) % images.classes, map(str, range(images.classes))
+    return DeviceImages(pixels.to(device), labels.to(device), tuple(names))
 
 
 def time_path(execution: Execution, device_name: str, pack: Pack) -> dict[str, str | float]:
@@ -35,11 +34,11 @@ def time_path(execution: Execution, device_name: str, pack: Pack) -> dict[str, s
 
     "full" is with a backward pass for every prior image, and "sampled" with one for a few.
     """
-    device, run = _WithRandomImages(execution, device_name, lambda _: None), pack.trials[0].run
+    device, run = WorkerDevice(execution, device_name, lambda _: None), pack.trials[0].run
     device.start_pack(pack)
     try:
         with on_stream(device.device, 0)():
-            data = device.load(run.train)
+            data = _random_images(run, device.device)
             acceleration = device.acceleration(run, data)
             device.verify(run, data, acceleration)
     except AccelerationFailed as failure:
