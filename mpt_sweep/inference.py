@@ -278,9 +278,8 @@ class TrainedModel(nn.Module):
     ) -> list[Prediction]:
         """Classify images or a preprocessed batch, and flag those below `threshold(score, keep)`.
 
-        `score` is any key of `thresholds`, and `default_score` if it is left out.
-        An image on which the network overflows is out of
-        distribution, its label is empty and its probabilities are 0.
+        `score` is any key of `thresholds`, and `default_score` if it is left out. An image on which
+        the network overflows is out of distribution, with an empty label and probabilities of 0.
         """
         judge, threshold = self.judge(score, keep), self.threshold(score, keep)
         if isinstance(images, Tensor):

@@ -67,6 +67,22 @@ MAIN = {(1, 0.01): [0.30, 0.32, 0.31], (2, 0.01): [0.6, 0.5, 0.7], (4, 0.01): [0
 CONTROLS = {(1, 0.005): [0.61, 0.48, 0.7], (1, 0.0025): [0.83, 0.68, 0.89]}
 
 
+@pytest.mark.parametrize(
+    ("settings", "shrinks"),
+    [
+        ({}, True),
+        ({"model": {"name": "pretrained"}}, True),
+        ({"optimizer": "adamw"}, False),
+        ({"model": {"name": "pretrained", "frozen": True}}, False),
+    ],
+)
+def test_a_smaller_rate_is_advised_only_where_alpha_shrinks_the_steps(tmp_path, settings, shrinks):
+    store(tmp_path, [(each | settings, value) for each, value in grid(MAIN)])
+    notices = " ".join(verdicts(study(tmp_path)).notices)
+    assert ("alpha=1 lr=0.005,0.0025" in notices) == shrinks
+    assert ("no fair control" in notices) != shrinks
+
+
 def test_controls_change_nothing_in_the_tables_of_the_grid(tmp_path):
     store(tmp_path / "alone", grid(MAIN))
     # With one that serves no α here, one that diverged and one that is yet to run.

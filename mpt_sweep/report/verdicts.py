@@ -8,6 +8,7 @@ from functools import partial
 import pandas as pd
 
 from mpt_sweep.report import statistics
+from mpt_sweep.report.labels import PRETRAINED
 from mpt_sweep.report.statistics import Effect
 from mpt_sweep.report.study import Panel, Study
 from mpt_sweep.report.table import Best, Table, number
@@ -77,10 +78,21 @@ def _effects(panel: Panel, controlled: Panel) -> _Tests:
     yield from _against_baselines(panel)
 
 
-def _uncontrolled(study: Study) -> list[str]:
-    """Says how many runs at α > 1 lack a control, and how to add it."""
+def _on_controls(study: Study) -> list[str]:
+    """Says which runs at α > 1 lack a control, and for which a smaller rate is none."""
     runs = study.with_result
     treated = runs[runs["loss"].isin(MPT_LOSSES) & (runs["alpha"] > 1)]
+    given = treated.reindex(columns=["optimizer", "model", "model.frozen"]).astype(str)
+    frozen = (given["model"] == PRETRAINED) & (given["model.frozen"] == "True")
+    exempt = frozen | (given["optimizer"] == "adamw")
+    return _uncontrolled(study, treated[~exempt]) + [
+        "Under AdamW or on a frozen backbone, α acts as a larger rate in the last layer, so α = 1 "
+        "at lr/α is no fair control. Sweep lr with validation images, and compare each method at "
+        "its best settings."
+    ] * bool(exempt.any())
+
+
+def _uncontrolled(study: Study, treated: pd.DataFrame) -> list[str]:
     if (lacking := treated[~treated.index.isin(study.control_of.index)]).empty:
         return []
     rates = sorted({float(f"{rate:.4g}") for rate in lacking["lr"] / lacking["alpha"]})
@@ -137,6 +149,6 @@ def verdicts(study: Study) -> Table:
             *("seeds", "effect", "95% interval", "verdict"),
         ],
         rows=rows,
-        notices=study.with_controls.notices(ood=True) + _uncontrolled(study),
+        notices=study.with_controls.notices(ood=True) + _on_controls(study),
         caveats=study.with_controls.caveats(ood=True),
     )
