@@ -65,7 +65,8 @@ def fetch(source: str, size: tuple[int, int], cache: Cache) -> dict[str, Any]:
     encoder.normalise_as(config["mean"], config["std"])
     encoder.network.load_state_dict(published.state_dict(), strict=False)
 
-    images, kept = torch.linspace(-1, 1, 3 * size[0] * size[1]).view(1, 3, *size), []
+    images = torch.linspace(-1, 1, 3 * size[0] * size[1]).view(1, 3, *size)
+    kept: list[torch.Tensor] = []
     keeping = torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: images)
     try:
         # The counter does not know the fused attention of a CPU.
