@@ -148,6 +148,16 @@ def test_further_runs_never_build_the_backbone(tmp_path, plan, monkeypatch):
         assert other.backbone.samefile(folder.backbone)
 
 
+def test_networks_that_share_only_their_weights_share_no_features(tmp_path, plan):
+    publish(tmp_path / "net", act_layer="relu")
+    publish(tmp_path / "other", act_layer="tanh")
+    shutil.copy(tmp_path / "net/model.safetensors", tmp_path / "other")
+    trials = plan("model.frozen=true", f"model.backbone={tmp_path}/net,{tmp_path}/other")
+    assert len({each.run.settings.model.options["fingerprint"] for each in trials}) == 1
+    one, other = finished(tmp_path, trials)
+    assert one.weights.read_bytes() != other.weights.read_bytes()
+
+
 def test_a_damaged_piece_of_features_is_computed_again(tmp_path, plan):
     publish(tmp_path / "net")
     trials = plan("model.frozen=true")

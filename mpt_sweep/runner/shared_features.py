@@ -32,6 +32,7 @@ from mpt_sweep.runner.backbone import starting_weights
 from mpt_sweep.runner.device import WorkerDevice
 from mpt_sweep.runner.tensors import TensorFile, read_tensors, write_tensors
 from mpt_sweep.specs import targets
+from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.runs import ImageSet, Run, Training
 from mpt_sweep.store.claims import Claim
@@ -71,7 +72,9 @@ class SharedFeatures:
     def __init__(self, run: Run, device: WorkerDevice, pause: Callable[[bool], None]) -> None:
         self._run, self._device, self._pause = run, device, pause
         self._cache, self._bfloat16 = Cache(device.execution.cache), device.uses_bfloat16(run)
-        self._backbone = Pretrained.of(run.settings.model).fingerprint
+        entry = Pretrained.of(run.settings.model)
+        # The same weights may serve several architectures, as CLIP's do with two activations.
+        self._backbone = f"{entry.fingerprint}-{digest([entry.backbone, entry.arguments], 8)}"
         self._batcher = Batcher(may_be_coupled=False)
 
     def load(self, images: ImageSet, noise: float = 0) -> DeviceImages:
