@@ -65,5 +65,5 @@ def fine_tuning(train: ImageSet, optimizer: str | None) -> Recipe:
 
 def on_frozen(train: ImageSet, optimizer: str | None) -> Recipe:
     """For the last layer alone. Without augmentation, each image's features are computed once."""
-    update = _update(optimizer or "adamw", sgd=(0.3, 1e-4), adamw=(0.01, 0.01))
+    update = _update(optimizer or "adamw", sgd=(0.3, 1e-4), adamw=(0.003, 0.01))
     return _shared(train, 10) | update | {"crop": 0, "flip": False}
