@@ -158,7 +158,7 @@ def test_tuning_on_one_seed_and_adding_seeds_to_the_choice(tmp_path):
 
     second = later({"lr": 2} | CROSS_ENTROPY, plain, 0.9) + later({"lr": 3}, joint, 0.75)
     store(tmp_path, second, **VALIDATION)
-    found = tuned(tmp_path).query("seeds > 1")
+    found = tuned(tmp_path)
     assert found[["settings", "settings_tried", "seeds"]].to_numpy().tolist() == [
         ["lr=2", 2, 3],
         ["alpha=4, lr=3", 3, 4],

@@ -139,6 +139,9 @@ def _blocks(study: Study, by: Criterion) -> Iterator[list[dict[str, Any]]]:
             if not (tuned := list(_tune(collection, rivals, by))):
                 continue
             chosen = pd.concat(each.runs for each in tuned)
+            # What a tuning stage measured says nothing more, once the OOD sets have been added.
+            with_ood = chosen["ood"].astype(bool)
+            chosen = chosen[with_ood | ~chosen["run"].isin(chosen.loc[with_ood, "run"])]
             tests = labels.differing(chosen, collection.evaluation)
             for test, alike in chosen.groupby(tests, sort=False):
                 where = {"dataset": dataset, "variant": ", ".join(filter(None, (variant, test)))}
