@@ -216,6 +216,9 @@ def test_the_weights_and_not_their_place_name_a_run(tmp_path, plan):
     shutil.copy(tmp_path / "other/model.safetensors", tmp_path / "net")
     assert plan()[0].name == other.name
     assert len(plan("model.frozen=true", "model.backbone_lr=0.1,1")) == 1
+    publish(tmp_path / "vit", "test_vit", **SMALL_VIT)
+    both = plan(f"model.backbone={tmp_path / 'net'},{tmp_path / 'vit'}")
+    assert [each.run.settings.flat()["model.backbone_lr"] for each in both] == [0.3, 0.003]
 
 
 class RunsCode:

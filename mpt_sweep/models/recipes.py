@@ -1,6 +1,6 @@
 """What a training setting becomes when it is `auto`: values that suit the network and the data.
 
-docs/models.md has the values, and the validation figures that they were chosen by.
+docs/models.md lists them, and says how they were chosen.
 """
 
 from typing import Any
@@ -61,6 +61,11 @@ def fine_tuning(train: ImageSet, optimizer: str | None) -> Recipe:
     """For a new last layer on a pretrained backbone, which learns at a share of this rate."""
     update = _update(optimizer or "adamw", sgd=(0.1, 1e-4), adamw=(0.003, 0.01))
     return _shared(train, 3) | update
+
+
+def backbone_share(has_batch_norm: bool) -> float:
+    """The share of `lr` for a backbone. One that suits a ResNet undoes a transformer's weights."""
+    return 0.3 if has_batch_norm else 0.003
 
 
 def on_frozen(train: ImageSet, optimizer: str | None) -> Recipe:

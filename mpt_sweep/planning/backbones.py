@@ -12,6 +12,7 @@ from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.parts import stamp
 from mpt_sweep.errors import UserError, suggestion, summary
 from mpt_sweep.models.networks.pretrained import ENCODER, Pretrained
+from mpt_sweep.models.recipes import backbone_share
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.terminal import note
@@ -20,20 +21,24 @@ from mpt_sweep.terminal import note
 def fetched(entry: Pretrained, size: tuple[int, int], cache: Cache) -> Pretrained:
     """The entry with its weights' name and fingerprint. A dry run fetches nothing."""
     source, files = _source(entry.backbone)
-    if entry.frozen:  # copies of one run would pass for independent results
-        entry = entry.but(backbone_lr=Pretrained.model_fields["backbone_lr"].default)
+
+    def completed(found: dict[str, Any]) -> Pretrained:
+        # A frozen one has none, or copies of one run would pass for independent results.
+        share = None if entry.frozen else entry.backbone_lr or found.get("backbone_lr")
+        return entry.but(**found | {"backbone_lr": share})
+
     index = cache.backbone(digest([source, repr(stamp(files)), size], 24)).with_suffix(".json")
     with suppress(OSError, ValueError):
-        known = entry.but(**json.loads(index.read_bytes()))
+        known = completed(json.loads(index.read_bytes()))
         if cache.backbone(known.fingerprint).exists():
             return known
     if cache.read_only:
         note(f"{entry.backbone} is not fetched yet, so it is counted as a ResNet-50.")
-        return entry
+        return completed({})
     index.parent.mkdir(parents=True, exist_ok=True)
     found = processes.call(f"{__name__}:fetch", source, size, Cache(cache.folder))
     atomic.write(index, json.dumps(found))
-    return entry.but(**found)
+    return completed(found)
 
 
 def _source(backbone: str) -> tuple[str, list[Path]]:
@@ -53,6 +58,7 @@ def fetch(source: str, size: tuple[int, int], cache: Cache) -> dict[str, Any]:
     """Load the weights, store them as a run's network holds them, and describe them."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.modules.batchnorm import _BatchNorm
     from torch.utils.flop_counter import FlopCounterMode
 
     from mpt_sweep.models.encoder import Encoder
@@ -85,6 +91,7 @@ def fetch(source: str, size: tuple[int, int], cache: Cache) -> dict[str, Any]:
     pixels, parameters = size[0] * size[1], sum(each.numel() for each in encoder.parameters())
     return {
         "backbone": name,
+        "backbone_lr": backbone_share(any(isinstance(m, _BatchNorm) for m in encoder.modules())),
         "fingerprint": fingerprint,
         "arguments": arguments,
         "features": features.shape[1],

@@ -101,7 +101,7 @@ class Trainer:
         )
 
     def _lr_shares(self) -> dict[Tensor, float]:
-        if (entry := pretrained_entry(self.settings)) is None:
+        if (entry := pretrained_entry(self.settings)) is None or entry.backbone_lr is None:
             return {}
         return dict.fromkeys(self.model.get_submodule(ENCODER).parameters(), entry.backbone_lr)
 

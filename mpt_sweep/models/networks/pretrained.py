@@ -31,8 +31,8 @@ class Pretrained(Network):
     # As typed, a name or a folder. Once its weights are fetched, timm's name for them.
     backbone: Line = "resnet18.a1_in1k"
     frozen: bool = False
-    # The share of `lr` at which the backbone learns.
-    backbone_lr: Annotated[Real, Field(gt=0, le=1)] = 0.03
+    # The share of `lr` at which the backbone learns. None leaves it to the recipe.
+    backbone_lr: Annotated[Real, Field(gt=0, le=1)] | None = None
     head: Head = "layer_norm"
 
     # The rest is filled in by fetching. Until then, the costs are a ResNet-50's.
