@@ -81,6 +81,7 @@ def call(function: str, *arguments: object) -> Any:
     process, connection = start(f"{__name__}:_answer", function, *arguments)
     try:
         succeeded, answer = connection.recv()
+        process.join(1)  # killed at once, it would leave the compiler's semaphores behind
     except (EOFError, ConnectionError):
         process.join()
         succeeded, answer = False, f"a check before the sweep {cause_of_death(process)}"
