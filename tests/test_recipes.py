@@ -113,6 +113,12 @@ def test_recipes_follow_the_network_and_the_data_and_yield_to_the_user():
     assert len(planned("model=compact", "lr=auto,0.01")) == 1
 
 
+def test_a_network_may_bring_the_size_of_its_images():
+    for typed, sizes in (([], [None, 224]), (["dataset.size=64"], [64, 64])):
+        points = compose(["model=compact,pretrained", *typed]).points
+        assert [point.data.dataset.size for point in points] == sizes
+
+
 def test_the_upgrade_step_gives_a_stored_resnet_its_name():
     old = "model.head=linear optimizer=sgd lr=0.01 weight_decay=0 schedule=constant warmup=0 clip=0"
     old += " epochs=150 batch_size=64 crop=0 flip=false prior_ratio=1"

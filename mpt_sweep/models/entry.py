@@ -1,13 +1,13 @@
 """What a built-in network says of itself, for planning, and how it is built."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from mpt_sweep.models import recipes
 from mpt_sweep.specs.components import Entry
 from mpt_sweep.specs.runs import ImageSet
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from mpt_sweep.models.layers import Classifier
 
@@ -19,6 +19,10 @@ class Network(Entry):
 
     kind = "model"
     package = "mpt_sweep.models.networks"
+    # The side of its images where `dataset.size` leaves that open; None keeps the data's own.
+    usual_side: ClassVar[int | None] = None
+    # Whether it may draw from the global generators in training, as dropout does.
+    may_be_random: ClassVar[bool] = False
 
     def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
         """A new network, initialised from torch's global generator."""
@@ -27,6 +31,10 @@ class Network(Entry):
     def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
         """The settings that `auto` stands for. `optimizer` is the user's choice, if any."""
         return recipes.from_scratch(train, optimizer)
+
+    def lr_shares(self, network: "nn.Module") -> dict["Tensor", float]:
+        """Those weights of a network that it built which learn at only a share of the rate."""
+        return {}
 
     def forward_flops(self, images: ImageSet) -> float:
         """The arithmetic of a forward pass over one of these images."""

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from mpt_sweep import processes
 from mpt_sweep.data.prepare import dataset_name
 from mpt_sweep.errors import UserError, explain, suggestion
-from mpt_sweep.models.networks.pretrained import USUAL_SIDE, Pretrained
+from mpt_sweep.models.entry import Network
 from mpt_sweep.models.recipes import PAPER
 from mpt_sweep.planning.components import KINDS, NOTHING_MORE, CodeVersions, parse_component
 from mpt_sweep.specs import user_code
@@ -99,11 +99,11 @@ class _Parser:
         return Point(settings, data, detectors, measurements, tuple(automatic))
 
     def _request(self, fields: dict[str, Any], model: Component) -> DataRequest:
-        is_pretrained = model.name == Pretrained.name
-        if (key := f"{fields!r} {is_pretrained}") not in self._requests:
+        side = None if model.target else Network.named(model.name).usual_side
+        if (key := f"{fields!r} {side}") not in self._requests:
             request = DataRequest(**fields)
-            if is_pretrained and request.dataset.size is None:
-                request = request.but(dataset=request.dataset.but(size=USUAL_SIDE))
+            if side and request.dataset.size is None:
+                request = request.but(dataset=request.dataset.but(size=side))
             self._requests[key] = request
         return self._requests[key]
 

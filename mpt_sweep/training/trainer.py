@@ -13,7 +13,7 @@ from mpt_sweep import hardware, streams
 from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.build import build_model
-from mpt_sweep.models.networks.pretrained import ENCODER, pretrained_entry
+from mpt_sweep.models.entry import Network
 from mpt_sweep.specs.runs import Training
 from mpt_sweep.training.accelerate import Acceleration, Replayed, compiled_model_call
 from mpt_sweep.training.batches import Batches
@@ -42,10 +42,9 @@ class Trainer:
         self.settings, self._count, self._validation = settings, len(data), validation
         self._device = device = data.pixels.device
         self._runs_own_code = any(each.target for each in settings.components)
-        # From the global generators, as dropout in one of timm's networks does.
-        self._may_draw = self._runs_own_code or bool(
-            pretrained_entry(settings) and not data.are_features
-        )
+        entry = None if settings.model.target else Network.of(settings.model)
+        is_random = entry is not None and entry.may_be_random and not data.are_features
+        self._may_draw = self._runs_own_code or is_random
         self._global_seed = streams.torch_seed("global", settings.seed)
 
         classes = len(data.class_names)
@@ -63,9 +62,8 @@ class Trainer:
         weights = dict.fromkeys([*self.model.parameters(), *self.method.parameters()])
         if not any(weight.requires_grad for weight in weights):
             raise UserError(f"model {settings.model.name} has no trainable parameters")
-        self._optimizer = Optimizer(
-            settings, [each for each in weights if each.requires_grad], self._lr_shares()
-        )
+        shares = entry.lr_shares(self.model) if entry else {}
+        self._optimizer = Optimizer(settings, [w for w in weights if w.requires_grad], shares)
 
         normalises = any(isinstance(module, _BatchNorm) for module in self.model.modules())
         normalises |= settings.model.target is not None
@@ -99,11 +97,6 @@ class Trainer:
         self._own_state = RewindableState(
             roots, settings.components, self.model, [self.batches.generator]
         )
-
-    def _lr_shares(self) -> dict[Tensor, float]:
-        if (entry := pretrained_entry(self.settings)) is None or entry.backbone_lr is None:
-            return {}
-        return dict.fromkeys(self.model.get_submodule(ENCODER).parameters(), entry.backbone_lr)
 
     @property
     def has_shortcut(self) -> bool:

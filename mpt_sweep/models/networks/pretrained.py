@@ -11,12 +11,12 @@ from mpt_sweep.specs.base import Line, Real
 from mpt_sweep.specs.runs import UNIFORM_PRIOR, ImageSet, Training
 
 if TYPE_CHECKING:
+    from torch import Tensor, nn
+
     from mpt_sweep.models.layers import Classifier
 
 # Where the backbone lies in the network, and so how the names of its weights begin.
 ENCODER = "backbone.0"
-# The side of the images, where `dataset.size` leaves it open.
-USUAL_SIDE = 224
 # How many prior images a frozen backbone's features are kept of. Those of noise vary little.
 PRIOR_IMAGES = 1024
 
@@ -26,6 +26,8 @@ class Pretrained(Network):
 
     name = "pretrained"
     always_hashed = ("backbone", "frozen", "head")
+    usual_side = 224
+    may_be_random = True
     measured = ("features", "flops", "values")
 
     # As typed, a name or a folder. Once its weights are fetched, timm's name for them.
@@ -63,6 +65,11 @@ class Pretrained(Network):
 
     def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
         return (recipes.on_frozen if self.frozen else recipes.fine_tuning)(train, optimizer)
+
+    def lr_shares(self, network: "nn.Module") -> dict["Tensor", float]:
+        if self.backbone_lr is None:
+            return {}
+        return dict.fromkeys(network.get_submodule(ENCODER).parameters(), self.backbone_lr)
 
     def forward_flops(self, images: ImageSet) -> float:
         return self.flops * images.height * images.width
