@@ -5,11 +5,12 @@ from functools import cached_property
 
 from pydantic import ValidationError
 
+from mpt_sweep import processes
 from mpt_sweep.errors import UserError, explain
 from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.models.entry import Network
 from mpt_sweep.specs.components import LOGIT_SCORES, Component, Entry
-from mpt_sweep.specs.evaluations import current_revision
+from mpt_sweep.specs.evaluations import ChosenMeasurement, current_revision, is_reserved_column
 from mpt_sweep.specs.requests import Execution
 from mpt_sweep.specs.user_code import source_of
 from mpt_sweep.store.reading import exists
@@ -35,7 +36,19 @@ def parse_component(
     found = _parse(kind, node, code_of)
     if kind == "detector":
         return Component(**found.model_dump() | {"revision": current_revision(found)})
-    return found
+    return _with_scale(found) if kind == "measurement" and found.target else found
+
+
+def _with_scale(component: Component) -> ChosenMeasurement:
+    if is_reserved_column(component.name):
+        raise UserError(f"runs.csv has a column {component.name} already; set measurement.name")
+    scale = processes.call("mpt_sweep.planning.preflight:measurement_scale", component)
+    try:
+        return ChosenMeasurement(
+            **{k: getattr(component, k) for k in Component.model_fields} | scale
+        )
+    except ValidationError as error:
+        raise UserError(explain(error, f"{component.target}.")) from None
 
 
 def _parse(kind: str, node: object, code_of: Callable[[str], str | None] | None) -> Component:

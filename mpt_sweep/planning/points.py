@@ -14,7 +14,7 @@ from mpt_sweep.models.recipes import PAPER
 from mpt_sweep.planning.components import KINDS, NOTHING_MORE, CodeVersions, parse_component
 from mpt_sweep.specs import user_code
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.evaluations import ChosenMeasurement, is_reserved_column
+from mpt_sweep.specs.evaluations import ChosenMeasurement
 from mpt_sweep.specs.requests import DataRequest, Execution
 from mpt_sweep.specs.runs import UNIFORM_PRIOR, Training
 from mpt_sweep.terminal import note
@@ -95,7 +95,7 @@ class _Parser:
         if not loss.takes_alpha:
             settings = settings.but(alpha=1)
         detectors = () if detector.name in NOTHING_MORE["detector"] else (detector,)
-        measurements = (measurement,) if measurement.target else ()
+        measurements = () if measurement.name in NOTHING_MORE["measurement"] else (measurement,)
         return Point(settings, data, detectors, measurements, tuple(automatic))
 
     def _request(self, fields: dict[str, Any], model: Component) -> DataRequest:
@@ -118,10 +118,7 @@ class _Parser:
 
     def _component(self, kind: str, node: object) -> Any:
         if (key := f"{kind} {node!r}") not in self._components:
-            component = parse_component(kind, node, self.code_versions)
-            if kind == "measurement" and component.target:
-                component = _with_scale(component)
-            self._components[key] = component
+            self._components[key] = parse_component(kind, node, self.code_versions)
         return self._components[key]
 
     def _loss(self, node: Any) -> _Loss:
@@ -156,15 +153,3 @@ class _Parser:
         if alpha == "required" and not said:
             note(f"{loss.name} gets MPT's α as its alpha. If that is its own, set +loss.alpha=...")
         return _Loss(loss, True, may_use_prior)
-
-
-def _with_scale(component: Component) -> ChosenMeasurement:
-    if is_reserved_column(component.name):
-        raise UserError(f"runs.csv has a column {component.name} already; set measurement.name")
-    scale = processes.call("mpt_sweep.planning.preflight:measurement_scale", component)
-    try:
-        return ChosenMeasurement(
-            **{k: getattr(component, k) for k in Component.model_fields} | scale
-        )
-    except ValidationError as error:
-        raise UserError(explain(error, f"{component.target}.")) from None
