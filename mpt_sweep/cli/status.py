@@ -11,8 +11,9 @@ from typing import Any
 from mpt_sweep import cost
 from mpt_sweep.cli import summary
 from mpt_sweep.launch.states import Observation, sweep_state
+from mpt_sweep.specs.labels import varying_settings
 from mpt_sweep.specs.requests import absolute
-from mpt_sweep.specs.runs import AXES, varying_settings
+from mpt_sweep.specs.runs import AXES
 from mpt_sweep.store.states import STATES, State, StoredRun
 from mpt_sweep.terminal import columns, duration, plural
 

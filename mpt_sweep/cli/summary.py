@@ -10,7 +10,8 @@ from typing import Any
 from mpt_sweep import cost
 from mpt_sweep.models.advice import advice
 from mpt_sweep.specs.evaluations import Trial
-from mpt_sweep.specs.runs import DEMO_NOTICE, varying_settings
+from mpt_sweep.specs.labels import varying_settings
+from mpt_sweep.specs.runs import DEMO_NOTICE
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import names_in
 from mpt_sweep.store.states import Backlog, StoredRun

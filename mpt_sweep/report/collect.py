@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.specs.evaluations import Evaluation, Scale, labels_of
+from mpt_sweep.specs.labels import describe_images, evaluation_settings
 from mpt_sweep.specs.requests import absolute
-from mpt_sweep.specs.runs import AXES, ImageSet, as_text
+from mpt_sweep.specs.runs import AXES
 from mpt_sweep.store.states import StoredRun
 from mpt_sweep.store.survey import Survey, survey
 
@@ -92,8 +92,9 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
     settings, outcomes = [], []
     for entry, evaluation in sources:
         if evaluation.protocol not in described:
-            described[evaluation.protocol] = _evaluation_settings(evaluation)
-        made = entry.trial.run.settings.flat() | {"train_data": _data(entry.trial.run.train)}
+            described[evaluation.protocol] = evaluation_settings(evaluation)
+        run = entry.trial.run
+        made = run.settings.flat() | {"train_data": describe_images(run.train)}
         made = {k: str(v) if isinstance(v, list | dict) else v for k, v in made.items()}
         settings.append(made | described[evaluation.protocol])
         outcomes.append(_outcome(entry, evaluation, labels))
@@ -125,28 +126,6 @@ def _completeness(entry: StoredRun) -> int:
 def _order(entry: StoredRun) -> tuple[Any, ...]:
     settings = entry.trial.run.settings
     return settings.dataset, settings.loss.name, settings.alpha, settings.batch_size, settings.seed
-
-
-def _data(images: ImageSet) -> str:
-    return f"{images.count}×{images.height}×{images.width}:{images.fingerprint[:8]}"
-
-
-def _evaluation_settings(evaluation: Evaluation) -> dict[str, str | None]:
-    outliers = evaluation.validation_ood
-    return {
-        "test_data": _data(evaluation.test),
-        "ood": "+".join(images.name for images in evaluation.ood),
-        "ood_fit": evaluation.ood_fit,
-        "ood_data": _fingerprint(evaluation.ood),
-        "noise_levels": "+".join(map(as_text, evaluation.noise_levels)),
-        "validation_data": _data(evaluation.validation) if evaluation.validation else None,
-        "validation_ood": "+".join(images.name for images in outliers) or None,
-        "validation_ood_data": _fingerprint(outliers) if outliers else None,
-    }
-
-
-def _fingerprint(sets: Sequence[ImageSet]) -> str:
-    return digest([images.fingerprint for images in sets], 8)
 
 
 def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -> dict[str, Any]:

@@ -4,29 +4,26 @@ from collections.abc import Sequence
 
 import pandas as pd
 
+from mpt_sweep.specs.labels import as_label, telling_apart
 from mpt_sweep.specs.runs import as_text
 
-FINGERPRINTS = ("train_data", "test_data", "ood_data", "validation_data", "validation_ood_data")
 PRETRAINED = "pretrained"
-_HASHES_AND_PATHS = ("._target_", ".code", ".fingerprint", ".arguments")
+
+
+def telling(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
+    """For each run, a dict of the fewest of these settings that tell it from the others."""
+    if not keys:
+        return pd.Series([{}] * len(runs), runs.index, object)
+    numbers = group_numbers(runs, keys)
+    distinct = runs.loc[~numbers.duplicated(), list(keys)].to_dict("records")
+    rows = [{k: as_text(v) for k, v in row.items() if pd.notna(v)} for row in distinct]
+    found = telling_apart(rows)
+    return pd.Series([found[number] for number in numbers], runs.index, object)
 
 
 def differing(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
-    """For each run, `key=value` for each of the keys that vary among these runs.
-
-    A fingerprint or a path is named only if nothing else tells the runs apart.
-    """
-    varying = [key for key in keys if runs[key].nunique(dropna=False) > 1]
-    labels = pd.Series("", index=runs.index)
-    for key in sorted(varying, key=lambda key: key in FINGERPRINTS):
-        parts = runs[key].map(
-            lambda value, key=key: "" if pd.isna(value) else f", {key}={as_text(value)}"
-        )
-        longer = labels + parts
-        minor = key in FINGERPRINTS or key.endswith(_HASHES_AND_PATHS)
-        if not minor or longer.nunique() > labels.nunique():
-            labels = longer
-    return labels.str.removeprefix(", ")
+    """The same as text, such as `model=wrn40, lr=0.1`."""
+    return telling(runs, keys).map(as_label).astype(str)
 
 
 def variants(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:

@@ -1,7 +1,6 @@
 """A run: all that decides a set of weights."""
 
 import re
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -71,14 +70,6 @@ class Training(Spec):
 def as_text(value: object) -> str:
     """As a user would type it."""
     return f"{value:.12g}" if isinstance(value, float) else str(value)
-
-
-def varying_settings(settings: Sequence[Training]) -> list[dict[str, str]]:
-    """For each, the grid's axes and any other setting that varies among them."""
-    flat = [{key: as_text(value) for key, value in each.flat().items()} for each in settings]
-    keys = dict.fromkeys(key for row in flat for key in row)
-    shown = [k for k in keys if k in AXES or len({row[k] for row in flat if k in row}) > 1]
-    return [{key: row.get(key, "") for key in shown} for row in flat]
 
 
 class ImageSet(Spec):

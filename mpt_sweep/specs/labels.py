@@ -1,0 +1,95 @@
+"""Short names for runs and evaluations, made of the settings in which they differ."""
+
+from collections.abc import Mapping, Sequence
+
+from mpt_sweep.specs.base import digest
+from mpt_sweep.specs.evaluations import Evaluation
+from mpt_sweep.specs.runs import AXES, ImageSet, Training, as_text
+
+# Named wherever they vary, even if another setting would do.
+_KINDS = ("dataset", "loss", "model", "prior")
+_HASHES_AND_PATHS = ("_data", "._target_", ".code", ".fingerprint", ".arguments")
+
+
+def _obscurity(key: str) -> int:
+    """Of two settings that vary together, the less obscure is named. A recipe follows the rest."""
+    if key.endswith(_HASHES_AND_PATHS):
+        return 2
+    return 0 if "." in key or key in ("weights", "optimizer") else 1
+
+
+def _fewest_keys(rows: Sequence[Mapping[str, str]], keys: Sequence[str]) -> list[str]:
+    def distinct(some: Sequence[str]) -> int:
+        return len({tuple(map(row.get, some)) for row in rows})
+
+    kept = [key for key in keys if distinct([key]) > 1]
+    wanted = distinct(kept)
+    for key in sorted(kept, key=_obscurity)[::-1]:
+        if distinct(rest := [other for other in kept if other != key]) == wanted:
+            kept = rest
+    return kept
+
+
+def telling_apart(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Of each row of settings, the fewest that tell it from the rows that differ from it.
+
+    The data set, loss, model and prior are named if they vary. Any other setting is named only
+    among rows that agree on those, so a recipe that merely follows the model is left out. An α,
+    batch size or seed never stands in for another setting.
+    """
+    keys = list(dict.fromkeys(key for row in rows for key in row))
+    plain = [key for key in keys if key in (*_KINDS, *AXES)]
+    always = {key for key in plain if len({row.get(key) for row in rows}) > 1}
+    kinds: dict[tuple[str | None, ...], list[Mapping[str, str]]] = {}
+    for row in rows:
+        kinds.setdefault(tuple(map(row.get, _KINDS)), []).append(row)
+    others = [key for key in keys if key not in plain]
+    named = {kind: always.union(_fewest_keys(members, others)) for kind, members in kinds.items()}
+    return [
+        {key: row[key] for key in keys if key in row and key in named[tuple(map(row.get, _KINDS))]}
+        for row in rows
+    ]
+
+
+def as_label(settings: Mapping[str, str]) -> str:
+    """Such as `model=wrn40, lr=0.1`."""
+    return ", ".join(f"{key}={value or 'none'}" for key, value in settings.items())
+
+
+def varying_settings(settings: Sequence[Training]) -> list[dict[str, str]]:
+    """For a table of runs: the same columns for each, the grid's axes and what tells them apart."""
+    flat = [{key: as_text(value) for key, value in each.flat().items()} for each in settings]
+    shown = {*AXES, *(key for label in telling_apart(flat) for key in label)}
+    keys = [key for key in dict.fromkeys(key for row in flat for key in row) if key in shown]
+    return [{key: row.get(key, "") for key in keys} for row in flat]
+
+
+def describe_images(images: ImageSet) -> str:
+    """Such as `1437×8×8:03f266f1`."""
+    return f"{images.count}×{images.height}×{images.width}:{images.fingerprint[:8]}"
+
+
+def evaluation_settings(evaluation: Evaluation) -> dict[str, str | None]:
+    """How a run is measured, under the columns of runs.csv. None is for what does not apply."""
+
+    def fingerprint(sets: Sequence[ImageSet]) -> str:
+        return digest([images.fingerprint for images in sets], 8)
+
+    validation, outliers = evaluation.validation, evaluation.validation_ood
+    return {
+        "test_data": describe_images(evaluation.test),
+        "ood": "+".join(images.name for images in evaluation.ood),
+        "ood_fit": evaluation.ood_fit,
+        "ood_data": fingerprint(evaluation.ood),
+        "noise_levels": "+".join(map(as_text, evaluation.noise_levels)),
+        "validation_data": describe_images(validation) if validation else None,
+        "validation_ood": "+".join(images.name for images in outliers) or None,
+        "validation_ood_data": fingerprint(outliers) if outliers else None,
+    }
+
+
+def evaluation_labels(evaluations: Sequence[Evaluation]) -> list[str]:
+    """A name for each, such as `ood=svhn+mnist` or `ood_fit=pad`; empty if all are alike."""
+    described = map(evaluation_settings, evaluations)
+    rows = [{key: value or "" for key, value in each.items()} for each in described]
+    return [as_label(label) for label in telling_apart(rows)]
