@@ -24,7 +24,7 @@ class Network(Entry):
     # Whether it may draw from the global generators in training, as dropout does.
     may_be_random: ClassVar[bool] = False
 
-    def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
+    def build(self, classes: int, size: tuple[int, int]) -> "nn.Module":
         """A new network, initialised from torch's global generator."""
         raise NotImplementedError
 

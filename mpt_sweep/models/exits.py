@@ -1,0 +1,45 @@
+"""A network that can answer early, from a classifier after any of its blocks."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from mpt_sweep.models.layers import Classifier
+
+
+class WithExits(nn.Module):
+    """Blocks in a row, each with an exit. Called, it gives the last exit's logits.
+
+    A block maps a list of feature maps to another, and its exit reads the last of them.
+    `multiply_adds` gives, for an image size, those of each block and of its exit.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[nn.Module],
+        exits: Sequence[Classifier],
+        multiply_adds: Callable[[tuple[int, int]], list[tuple[int, int]]],
+    ) -> None:
+        super().__init__()
+        self.blocks, self.exits = nn.ModuleList(blocks), nn.ModuleList(exits)
+        self.multiply_adds = multiply_adds
+
+    @property
+    def head(self) -> nn.Module:
+        """Of the last exit, whose features the detectors read."""
+        return self.exits[-1].get_submodule("head")
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = [images]
+        for block in self.blocks:
+            maps = block(maps)
+        return self.exits[-1](maps[-1])
+
+    def at_exits(self, images: Tensor) -> Tensor:
+        """The logits of every exit, as images × exits × classes."""
+        maps, logits = [images], []
+        for block, classifier in zip(self.blocks, self.exits, strict=True):
+            maps = block(maps)
+            logits.append(classifier(maps[-1]))
+        return torch.stack(logits, dim=1)
