@@ -22,7 +22,7 @@ from mpt_sweep.data.cache import Cache
 from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.evaluation.evaluator import Evaluator
 from mpt_sweep.inference import load_model
-from mpt_sweep.specs.evaluations import TRAIN_KEY
+from mpt_sweep.specs.measurements import TRAIN_KEY
 from mpt_sweep.store.records import Record
 
 Rows = Iterator[tuple[str, object]]

@@ -34,6 +34,7 @@ extra_ood: []       # added to that list
 validation_ood: []  # outliers to tune on, which are not among those judged
 ood_fit: resize     # or pad, keep
 noise_levels: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
+keep_scores: false  # keep each image's OOD scores in the run's folder
 
 # Where and how to run.
 data_dir: data

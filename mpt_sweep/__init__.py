@@ -3,7 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Method", "UserError", "best_run", "export_model", "load_model", "load_runs", "sweep"]
+__all__ = [
+    "Method",
+    "UserError",
+    "best_run",
+    "export_model",
+    "load_model",
+    "load_runs",
+    "load_scores",
+    "sweep",
+]
 
 # Loaded on first use, so that no command pays for torch or pandas unless it needs them.
 _HOMES = {
@@ -13,11 +22,12 @@ _HOMES = {
     "export_model": "onnx_export",
     "load_model": "inference",
     "load_runs": "api",
+    "load_scores": "api",
     "sweep": "api",
 }
 
 if TYPE_CHECKING:
-    from mpt_sweep.api import best_run, load_runs, sweep
+    from mpt_sweep.api import best_run, load_runs, load_scores, sweep
     from mpt_sweep.errors import UserError
     from mpt_sweep.inference import load_model
     from mpt_sweep.onnx_export import export_model

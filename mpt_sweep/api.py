@@ -5,11 +5,16 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from mpt_sweep.errors import UserError
 from mpt_sweep.launch.states import observe, observed_survey
 from mpt_sweep.report import choice
 from mpt_sweep.report.collect import collect
+from mpt_sweep.specs.evaluations import labels_of
+from mpt_sweep.store.folders import RunFolder
+from mpt_sweep.store.scores import CLASS_COLUMNS, ScoreFiles
 from mpt_sweep.store.states import Backlog
 from mpt_sweep.store.survey import Survey
 
@@ -37,6 +42,37 @@ def best_run(
     return choice.best(collect([Path(each) for each in folders], observed_survey), by, conditions)[
         0
     ]
+
+
+def load_scores(run: str | os.PathLike[str]) -> pd.DataFrame:
+    """One row for each image that was scored by the run in this folder, under `keep_scores=true`.
+
+    The columns are the image's `set`, whether that is `ood`, its `index` there, its `label`, the
+    class `predicted`, and each score as `predict` gives it.
+    """
+    folder = RunFolder(Path(run))
+    if (record := folder.read_record()) is None:
+        raise UserError(f"{run} is not the folder of a finished run; see load_runs' column folder")
+    if record.status == "diverged":
+        raise UserError(f"{record.run.name} diverged, so it has no scores")
+    for evaluation in reversed(record.evaluations):
+        if sets := ScoreFiles(folder, record).read(evaluation, labels_of(evaluation.scores)):
+            break
+    else:
+        raise UserError(f"{run} has no kept scores; repeat its sweep with keep_scores=true")
+    frames = []
+    for at, (name, columns) in enumerate(sets.items()):
+        images = evaluation.scored_sets[name]
+        is_ood = images not in evaluation.inside_sets.values()
+        if is_ood:
+            columns["label"] = np.full(images.count, -1)
+        for each in CLASS_COLUMNS:
+            columns[each] = pd.Categorical.from_codes(columns[each].clip(-1), record.class_names)
+        names = pd.Categorical.from_codes(np.full(images.count, at), list(sets))
+        frames.append(
+            pd.DataFrame({"set": names, "ood": is_ood, "index": np.arange(images.count)} | columns)
+        )
+    return pd.concat(frames, ignore_index=True)
 
 
 def sweep(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> pd.DataFrame:

@@ -13,6 +13,7 @@ _DECIDES_RESULTS = (
     "streams.py",
     "device_images.py",
     "specs/evaluations.py",
+    "specs/measurements.py",
     "models/**/*.py",
     "training/**/*.py",
     "evaluation/**/*.py",

@@ -14,7 +14,8 @@ from mpt_sweep.data.images import Shape
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import batching, metrics, scores
 from mpt_sweep.evaluation import detector as ours
-from mpt_sweep.evaluation.evaluator import Evaluator, Inputs
+from mpt_sweep.evaluation.evaluator import Evaluator
+from mpt_sweep.evaluation.inputs import Inputs
 from mpt_sweep.inference import load_model
 from mpt_sweep.planning.components import parse_component
 from mpt_sweep.training.accelerate import Acceleration

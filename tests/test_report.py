@@ -88,7 +88,7 @@ def test_an_unfinished_sweep_says_so_in_every_format(reported):
 
 def test_stored_runs_keep_their_names_and_weights(project):
     shutil.copytree(STORED, project / "results")
-    assert "10 done, 2 to run" in project.run(
+    assert "3 done, 9 to run" in project.run(  # seven lack only nll and ece
         *(STORED / "overrides").read_text().split(), "dry_run=true"
     )
     best = mpt_sweep.load_runs(STORED).sort_values("test_accuracy", ascending=False).iloc[0]

@@ -28,7 +28,7 @@ def refit(parser: ArgumentParser, arguments: list[str]) -> int:
     from mpt_sweep.evaluation.evaluator import Evaluator
     from mpt_sweep.inference import check_code, load_model, on_best_device
     from mpt_sweep.runner.fits import StoredFits
-    from mpt_sweep.specs.evaluations import TRAIN_KEY
+    from mpt_sweep.specs.measurements import TRAIN_KEY
     from mpt_sweep.specs.runs import ImageSet
     from mpt_sweep.store.claims import Claim
 

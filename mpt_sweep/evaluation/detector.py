@@ -15,6 +15,7 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import scores
 from mpt_sweep.evaluation.features import Outputs, SplitAtHead, outputs_of
 from mpt_sweep.specs.components import Component
+from mpt_sweep.specs.runs import ImageSet
 
 # Whole feature maps are large, so a detector that fits on them sees a sample of this many values.
 MOST_MAP_VALUES = 2**26
@@ -47,6 +48,9 @@ class Fits:
 
     def keep_thresholds(self, tables: dict[str, Tensor]) -> None:
         """Keep these scores' `metrics.threshold_table`, each under its threshold's key."""
+
+    def keep_scores(self, images: ImageSet, columns: dict[str, np.ndarray]) -> None:
+        """Keep a value for each image under `label`, `predicted` and the keys of some scores."""
 
 
 class Detector:
@@ -83,6 +87,13 @@ class Detector:
     def __call__(self, outputs: Outputs) -> Tensor:
         """A score for each image."""
         raise NotImplementedError
+
+    def with_quantities(self, outputs: Outputs, labels: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The scores, and by name a value for each image of each of the entry's `quantities`.
+
+        Measuring calls this, and prediction calls `__call__`. OOD images all have the label 0.
+        """
+        return self(outputs), {}
 
 
 def outputs_for(detectors: Collection[Detector], model: nn.Module, images: Tensor) -> Outputs:

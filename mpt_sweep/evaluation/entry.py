@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
-from mpt_sweep.specs.components import Component, Entry
+from mpt_sweep.specs.components import Component, Entry, Quantity
 from mpt_sweep.specs.runs import ImageSet
 
 if TYPE_CHECKING:
@@ -18,6 +18,12 @@ class DetectorEntry(Entry):
     package = "mpt_sweep.evaluation.detectors"
     # Whether it needs more of an image than its features and logits.
     needs_images: ClassVar[bool] = False
+    # What `Detector.with_quantities` gives, such as `(Quantity(name="saved"),)`. Their means become
+    # figures, which `specs.measurements.DetectorQuantities` names.
+    quantities: ClassVar[tuple[Quantity, ...]] = ()
+
+    def component(self) -> Component:
+        return super().component().but(quantities=self.quantities)
 
     def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
         """A detector for this model, not yet fitted. `sample` is a few of its images."""

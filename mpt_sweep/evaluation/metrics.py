@@ -1,4 +1,7 @@
-"""How well a score separates two sets. In-distribution is the positive class and scores higher."""
+"""How well a score separates two sets, and how well confidence matches accuracy.
+
+In-distribution is the positive class and scores higher.
+"""
 
 import math
 
@@ -7,6 +10,7 @@ import numpy as np
 # The share of in-distribution images that a threshold keeps, unless another is asked for.
 USUAL_SHARE = 0.95
 _STEPS = 1000
+_CALIBRATION_BINS = 15
 
 
 def threshold_table(inside: np.ndarray) -> np.ndarray:
@@ -36,3 +40,9 @@ def separation(inside: np.ndarray, outside: np.ndarray) -> dict[str, float]:
         "fpr95": float((outside >= threshold_95(inside)).mean()),
         "aupr": float((true_positives / (true_positives + false_positives)).mean()),
     }
+
+
+def calibration_error(confidence: np.ndarray, right: np.ndarray) -> float:
+    """ECE (Guo et al., 2017): the mean gap between confidence and accuracy in 15 equal bins."""
+    bins = np.ceil(confidence * _CALIBRATION_BINS).astype(np.int64)
+    return float(np.abs(np.bincount(bins, confidence - right)).sum() / len(right))

@@ -6,6 +6,7 @@ gets `LOWEST` under every score, and no class.
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -38,11 +39,20 @@ def probabilities(logits: Tensor, sound: Tensor, training: Training) -> Tensor:
     That is the softmax of αf, where α is 1 for a loss that takes none, or under LogitNorm of f
     scaled to length 1 / temperature.
     """
+    return _as_trained(logits, training).softmax(dim=1).where(sound[:, None], 0)
+
+
+def log_probabilities(logits: Tensor, sound: Tensor, training: Training) -> Tensor:
+    """The logarithms of `probabilities`, which stay exact where those round to 0."""
+    return _as_trained(logits, training).log_softmax(dim=1).where(sound[:, None], -torch.inf)
+
+
+def _as_trained(logits: Tensor, training: Training) -> Tensor:
     logits = logits.double()
     if training.loss.name == "logit_norm":
         length = logits.square().sum(dim=1, keepdim=True).sqrt().clamp(min=1e-7)
         logits = logits / (length * training.loss.options["temperature"])
-    return (training.alpha * logits).softmax(dim=1).where(sound[:, None], 0)
+    return training.alpha * logits
 
 
 def rankable(scores: Tensor, sound: Tensor) -> Tensor:
@@ -85,8 +95,13 @@ SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 RANKINGS = SCORES | {"softmax": log_odds}
 
 
-def as_score(key: str, ranking: float) -> float:
-    """The score of an image that has this value in `RANKINGS`."""
+def as_scores(key: str, rankings: np.ndarray) -> np.ndarray:
+    """The scores of images that have these values in `RANKINGS`."""
     if key != "softmax":
-        return ranking
-    return functional.logsigmoid(torch.tensor(ranking, dtype=torch.float64)).item()
+        return rankings
+    return functional.logsigmoid(torch.from_numpy(rankings)).numpy()
+
+
+def as_score(key: str, ranking: float) -> float:
+    """`as_scores` for one image."""
+    return as_scores(key, np.array(ranking, np.float64)).item()

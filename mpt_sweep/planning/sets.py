@@ -8,6 +8,7 @@ from mpt_sweep.data.prepare import Preparer, Splits, dataset_name
 from mpt_sweep.errors import MissingData
 from mpt_sweep.planning.points import Point
 from mpt_sweep.specs.catalogue import KNOWN_SETS
+from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.requests import DataRequest
 from mpt_sweep.specs.runs import ImageSet, Split
@@ -26,6 +27,7 @@ class Sets:
         """What is to be measured of a point. Points that ask for the same share one object."""
         key = tuple(part.key for part in (*point.detectors, *point.measurements))
         if key not in self._evaluations:
+            scores = [*LOGIT_SCORES, *(each.key for each in point.detectors)]
             self._evaluations[key] = Evaluation(
                 test=self.splits.test,
                 ood=self.ood,
@@ -35,6 +37,8 @@ class Sets:
                 chosen=point.measurements,
                 validation=self.splits.validation,
                 validation_ood=self.validation_ood,
+                calibration=True,
+                kept=tuple(scores) if point.data.keep_scores else (),
             )
         return self._evaluations[key]
 

@@ -1,7 +1,7 @@
-"""The files that prediction needs beside a run's weights: fitted detectors and thresholds.
+"""What measuring leaves beside a run's weights: fitted detectors, thresholds and kept scores.
 
 Each names the weights that it was made from, so none outlives them. Each is written before the
-record that needs it, and no run counts as unfinished for the lack of one.
+record that needs it, and no run counts as unfinished for the lack of a fit or a threshold.
 """
 
 import json
@@ -9,14 +9,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from mpt_sweep.evaluation.detector import Fit, Fits, Unstorable
 from mpt_sweep.runner.tensors import read_tensors, write_tensors
 from mpt_sweep.specs.components import Component
+from mpt_sweep.specs.runs import ImageSet
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import Unreadable
 from mpt_sweep.store.records import Record
+from mpt_sweep.store.scores import ScoreFiles
 
 
 class StoredFits(Fits):
@@ -27,6 +30,7 @@ class StoredFits(Fits):
     ) -> None:
         self._folder, self._before_writing = folder, before_writing
         self._origin = f"{record.run.name} {record.weights_checksum}"
+        self._scores = ScoreFiles(folder, record)
 
     def fit(self, detector: Component) -> Fit:
         return self._read(self._folder.fit(detector), detector.key)
@@ -43,6 +47,11 @@ class StoredFits(Fits):
         with suppress(Unreadable):
             tables = self.thresholds() | tables
         self._write(self._folder.thresholds, tables)
+
+    def keep_scores(self, images: ImageSet, columns: dict[str, np.ndarray]) -> None:
+        if self._before_writing:
+            self._before_writing()
+        self._scores.add(images, columns)
 
     def _read(self, path: Path, key: str = "") -> dict[str, Tensor]:
         try:

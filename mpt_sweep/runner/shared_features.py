@@ -20,7 +20,7 @@ from mpt_sweep.data.cache import Cache
 from mpt_sweep.device_images import DeviceImages, inference_batch
 from mpt_sweep.evaluation.batching import Batcher
 from mpt_sweep.evaluation.entry import DetectorEntry
-from mpt_sweep.evaluation.evaluator import Inputs
+from mpt_sweep.evaluation.inputs import Inputs
 from mpt_sweep.models.build import build_model
 from mpt_sweep.models.networks.pretrained import (
     ENCODER,

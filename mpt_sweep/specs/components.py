@@ -15,6 +15,17 @@ MPT_LOSSES = ("conditional_ce", *JOINT_LOSSES)
 LOGIT_SCORES = ("softmax", "energy", "max_energy")
 
 
+class Quantity(Spec):
+    """Something that a detector reports of each image. Its mean over a set is a figure."""
+
+    name: Line
+    higher_is_better: bool = True
+    # What a diverged run counts as. None leaves it out.
+    if_diverged: float | None = None
+    # Whether it means nothing on OOD images, as an accuracy does.
+    needs_labels: bool = False
+
+
 class Component(Spec):
     """A model, loss, prior, detector or measurement, as a run stores it."""
 
@@ -29,9 +40,12 @@ class Component(Spec):
     revision: int = 0
     # What planning found out of its size and cost. No part of its identity.
     measured: dict[str, float] = Field(default_factory=dict)
+    # What a detector reports besides its score, stored so that a report need not ask it.
+    quantities: tuple[Quantity, ...] = ()
 
     def identity(self) -> dict[str, Any]:
-        return {key: value for key, value in super().identity().items() if key != "measured"}
+        fields = super().identity().items()
+        return {key: value for key, value in fields if key not in ("measured", "quantities")}
 
     @cached_property
     def key(self) -> str:

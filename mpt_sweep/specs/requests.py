@@ -78,6 +78,7 @@ class DataRequest(Spec):
         Annotated[Real, Field(ge=0, lt=1)] | None, BeforeValidator(_share_or_auto)
     ] = None
     validation_ood: Annotated[Lines, AfterValidator(lambda sets: tuple(dict.fromkeys(sets)))] = ()
+    keep_scores: bool = False
 
     @property
     def ood_sets(self) -> tuple[str, ...]:

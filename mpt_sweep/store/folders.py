@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Self
 
 from mpt_sweep import atomic
 from mpt_sweep.specs.components import Component
-from mpt_sweep.store.reading import Unreadable, read
+from mpt_sweep.specs.measurements import KEPT_SUFFIX, calibration_key
+from mpt_sweep.store.reading import Unreadable, exists, read
 from mpt_sweep.store.records import Failure, Record
 
 # Set inside a SLURM task, so that a failure can say where its log is.
@@ -65,6 +67,10 @@ class RunFolder:
         """What fitting this detector to the training images has found."""
         return self.path / f"fit-{file_name(detector)}.safetensors"
 
+    def scores(self, record: Record) -> Path:
+        """The folder of each image's kept scores, named for the weights that gave them."""
+        return self.path / f"scores-{(record.weights_checksum or '0')[:12]}"
+
     @property
     def backbone(self) -> Path:
         """A frozen backbone's weights, which `weights` then leaves out."""
@@ -84,10 +90,23 @@ class RunFolder:
         return self.path / "failure.json"
 
     def read_record(self) -> Record | None:
-        return read(self.record, Record)
+        return self._as_files_stand(read(self.record, Record))
 
     def read_draft(self) -> Record | None:
-        return read(self.draft, Record)
+        return self._as_files_stand(read(self.draft, Record))
+
+    def _as_files_stand(self, record: Record | None) -> Record | None:
+        """Deleted scores can be asked for again, and no run is retrained for its calibration."""
+        if record is None:
+            return None
+        kept = [key for key in record.measurements if key.endswith(KEPT_SUFFIX)]
+        if kept and not exists(self.scores(record)):
+            for key in kept:
+                del record.measurements[key]
+        if record.format == 1 and record.status == "finished" and not exists(self.weights):
+            for evaluation in record.evaluations:
+                record.measurements[calibration_key(evaluation.test)] = {}
+        return record
 
     def read_failure(self) -> Failure | None:
         try:
@@ -102,6 +121,10 @@ class RunFolder:
         """One rename makes the record and removes the draft, so no kill leaves both."""
         self.write_draft(record)
         self.draft.replace(self.record)
+        has_scores = any(key.endswith(KEPT_SUFFIX) for key in record.measurements)
+        for folder in self.path.glob("scores-*"):
+            if not has_scores or folder != self.scores(record):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def write_failure(self, cause: str, traceback: str) -> None:
         log = os.environ.get(LOG_VARIABLE)
