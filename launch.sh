@@ -38,7 +38,7 @@ if [[ $python -ef $root/.venv/bin/python && ${python%/bin/python} -ef $root/.ven
         cp "$root/pyproject.toml" "$root/.venv/installed"
         cp "$root/pyproject.toml" "$stamp"
     fi
-elif [[ -n $extra ]] && ! has pytest xdist hypothesis ruff mypy importlinter onnxscript onnxruntime; then
+elif [[ -n $extra ]] && ! has pytest xdist hypothesis ruff mypy importlinter onnxscript onnxruntime tensorboard; then
     "$python" -m pip install --quiet --editable "$root$extra" >&2
 fi
 

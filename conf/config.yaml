@@ -49,6 +49,7 @@ compile: auto
 cuda_graph: true
 checkpoint_seconds: 60
 same_code: false    # true, or a hash: an edit to your own code changes nothing
+tensorboard: false  # true writes curves and figures for out_dir/tensorboard
 dry_run: false
 
 hydra:

@@ -16,6 +16,7 @@ from mpt_sweep.models.build import build_model
 from mpt_sweep.runner.backbone import put_backbone_in, starting_weights
 from mpt_sweep.runner.device import WorkerDevice
 from mpt_sweep.runner.fits import StoredFits
+from mpt_sweep.runner.live_curves import LiveCurves
 from mpt_sweep.runner.messages import Progress
 from mpt_sweep.runner.shared_features import SharedFeatures, trains_on_features, without_images
 from mpt_sweep.runner.tensors import read_tensors, read_weights, write_tensors
@@ -79,7 +80,7 @@ class Attempt:
         if claim is None:
             return "running"
         with claim:
-            self._claim = claim
+            self._claim, self._curves = claim, LiveCurves(self.trial.run, self._device, claim)
             try:
                 return (yield from self._complete())
             except _Leave as leaving:
@@ -116,6 +117,7 @@ class Attempt:
         if published and published.weights_checksum != record.weights_checksum:
             self._save(lambda: atomic.write(folder.replaced_record, read_bytes(folder.record)))
         self._save(lambda: folder.publish(record))
+        self._curves.finish(record)
         return record.status
 
     def _import_own_code(self) -> None:
@@ -176,15 +178,17 @@ class Attempt:
                 )
             return self._can_checkpoint
 
-        while True:
-            if not trainer.done:
-                trainer.advance()
-            if trainer.epochs_done > len(history.epoch_ends):
-                history.epoch_ends.append(round(time.monotonic() - started, 3))
-            if trainer.done:
-                break
-            self._pause(self._training_share * trainer.step / trainer.steps, checkpoint)
-            yield
+        with self._curves.following(trainer, history.epoch_ends) as show_curves:
+            while True:
+                if not trainer.done:
+                    trainer.advance()
+                if trainer.epochs_done > len(history.epoch_ends):
+                    history.epoch_ends.append(round(time.monotonic() - started, 3))
+                if trainer.done:
+                    break
+                show_curves()
+                self._pause(self._training_share * trainer.step / trainer.steps, checkpoint)
+                yield
         record = Record(
             status="finished" if trainer.diverged_at_step is None else "diverged",
             run=run,

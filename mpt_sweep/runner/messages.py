@@ -25,6 +25,14 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class EpochEnded:
+    """A run's latest epoch, with its loss and accuracy, in words."""
+
+    name: str
+    latest: str
+
+
+@dataclass(frozen=True)
 class Verifying:
     """The acceleration that is being tried, or None. A worker that ends now was ended by it."""
 
@@ -51,4 +59,4 @@ class Ended:
         return self.how in ("failed", "stopped") or self.left_traces
 
 
-Message = Progress | Verifying | Ended
+Message = Progress | EpochEnded | Verifying | Ended

@@ -101,6 +101,7 @@ class Execution(Spec):
     # True, or hashes of the user's code that its present state is to count as.
     same_code: Annotated[bool, Field(strict=True)] | Lines = False
     checkpoint_seconds: Annotated[Real, Field(ge=0)] = 60
+    tensorboard: bool = False
     dry_run: bool = False
 
     @property

@@ -86,6 +86,16 @@ class RunFolder:
         return self.path / "draft.json"
 
     @property
+    def curves(self) -> Path:
+        """The curves so far, until the record has them."""
+        return self.path / "curves.json"
+
+    @property
+    def events(self) -> Path:
+        """The folder of TensorBoard's files."""
+        return self.path / "tensorboard"
+
+    @property
     def failure(self) -> Path:
         return self.path / "failure.json"
 
