@@ -57,10 +57,10 @@ def serve(pool, execution, device):
             pool.recv()
             os._exit(1)
 
-    def compiled(model, inputs, real):
+    def compiled(model, inputs, real, exits):
         if "compile raises" in faults:
             raise RuntimeError("no luck")
-        logits = run_model(model, inputs, real)
+        logits = run_model(model, inputs, real, exits)
         if "shortcut is wrong" in faults and not torch.is_grad_enabled():
             return logits - 9
         return 1.5 * logits if "compile is wrong" in faults else logits
