@@ -29,10 +29,12 @@ precision: auto     # bf16 where the hardware has it; or bf16, fp32
 validation: auto    # the data's own split, if any; or a share of each class to hold out; 0 for none
 
 # Evaluation. A change here reuses the stored weights.
-ood: null           # a list of names or paths; null takes dataset.ood
+ood: null           # a list of names or paths, or groups: {near: [...]}; null takes dataset.ood
 extra_ood: []       # added to that list
 validation_ood: []  # outliers to tune on, which are not among those judged
 ood_fit: resize     # or pad, keep
+ood_split: all      # or test: only the test images of an OOD set that has splits
+shifted: []         # paths of further labelled sets to measure accuracy on, such as CIFAR-10-C
 noise_levels: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0]
 keep_scores: false  # keep each image's OOD scores in the run's folder
 

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from mpt_sweep.data.cache import Cache
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.states import observe, observed_survey
 from mpt_sweep.report import choice
 from mpt_sweep.report.collect import collect
 from mpt_sweep.specs.evaluations import labels_of
+from mpt_sweep.specs.requests import absolute
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.scores import CLASS_COLUMNS, ScoreFiles
 from mpt_sweep.store.states import Backlog
@@ -44,11 +46,14 @@ def best_run(
     ]
 
 
-def load_scores(run: str | os.PathLike[str]) -> pd.DataFrame:
+def load_scores(
+    run: str | os.PathLike[str], cache_dir: str | os.PathLike[str] | None = None
+) -> pd.DataFrame:
     """One row for each image that was scored by the run in this folder, under `keep_scores=true`.
 
-    The columns are the image's `set`, whether that is `ood`, its `index` there, its `label`, the
-    class `predicted`, and each score as `predict` gives it.
+    The columns are the image's `set`, whether that is `ood`, its `index` there, its `file`, its
+    `label`, the class `predicted`, and each score as `predict` gives it. Files are looked up in the
+    sweep's cache, so give its `cache_dir` if it set one.
     """
     folder = RunFolder(Path(run))
     if (record := folder.read_record()) is None:
@@ -60,6 +65,7 @@ def load_scores(run: str | os.PathLike[str]) -> pd.DataFrame:
             break
     else:
         raise UserError(f"{run} has no kept scores; repeat its sweep with keep_scores=true")
+    cache = Cache(Path(cache_dir) if cache_dir else absolute(folder.path).parent.parent / "cache")
     frames = []
     for at, (name, columns) in enumerate(sets.items()):
         images = evaluation.scored_sets[name]
@@ -68,10 +74,13 @@ def load_scores(run: str | os.PathLike[str]) -> pd.DataFrame:
             columns["label"] = np.full(images.count, -1)
         for each in CLASS_COLUMNS:
             columns[each] = pd.Categorical.from_codes(columns[each].clip(-1), record.class_names)
-        names = pd.Categorical.from_codes(np.full(images.count, at), list(sets))
-        frames.append(
-            pd.DataFrame({"set": names, "ood": is_ood, "index": np.arange(images.count)} | columns)
-        )
+        places = {
+            "set": pd.Categorical.from_codes(np.full(images.count, at), list(sets)),
+            "ood": is_ood,
+            "index": np.arange(images.count),
+            "file": pd.Series(cache.image_files(images), range(images.count), object),
+        }
+        frames.append(pd.DataFrame(places | columns))
     return pd.concat(frames, ignore_index=True)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from mpt_sweep import host
+from mpt_sweep.evaluation.measurement_entry import MeasurementEntry
 from mpt_sweep.models.entry import Network
 from mpt_sweep.models.networks.pretrained import Pretrained, may_share_features
 from mpt_sweep.specs.components import Component
@@ -48,12 +49,22 @@ def training_flops(run: Run) -> float:
 
 
 def evaluation_flops(trial: Trial) -> float:
-    """A pass over each set, and one more over the test set at each level of noise."""
+    """A pass over each set, and one more over the test set at each level of noise.
+
+    Built-in measurements add their passes, which go through a frozen backbone too.
+    """
     images = trial.run.train.count + sum(
         each.test.count * len(each.noise_levels) + sum(images.count for images in each.image_sets)
         for each in trial.evaluations
     )
-    return forward_flops(trial.run) * images
+    passes = sum(
+        MeasurementEntry.of(chosen).forward_passes(each.test.count)
+        for each in trial.evaluations
+        for chosen in each.chosen
+        if chosen.target is None
+    )
+    whole = _network(trial.run.settings).forward_flops(trial.run.train) if passes else 0
+    return forward_flops(trial.run) * images + whole * passes
 
 
 def curve_flops(trial: Trial) -> float:

@@ -6,6 +6,8 @@ from harness import digit_images
 from mpt_sweep.data.images import Images, as_rgb
 from mpt_sweep.device_images import DeviceImages
 from mpt_sweep.planning.components import parse_component
+from mpt_sweep.planning.compose import compose
+from mpt_sweep.planning.trials import make_trials
 from mpt_sweep.runner.device import WorkerDevice
 from mpt_sweep.runner.messages import Ended, Pack
 from mpt_sweep.runner.worker import run_pack
@@ -104,3 +106,10 @@ def run_here(folder, trials, device="cpu", stopping=lambda: False, **options):
     messages = []
     run_pack(Pack(tuple(trials)), WorkerDevice(execution, device, messages.append), stopping)
     return {message.name: message.how for message in messages if isinstance(message, Ended)}
+
+
+def planned(folder, *overrides):
+    """The trials of a command whose results go to folder/results."""
+    places = (f"out_dir={folder}/results", f"cache_dir={folder}/cache", f"data_dir={folder}/data")
+    composed = compose([*places, *overrides])
+    return make_trials(composed.points, composed.execution)[0]

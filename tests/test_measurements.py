@@ -1,5 +1,6 @@
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,23 +14,24 @@ from torch import nn
 
 import mpt_sweep
 from harness import ROOT
+from mpt_sweep import cost
 from mpt_sweep.data import named
 from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.images import Shape
 from mpt_sweep.errors import UserError
-from mpt_sweep.evaluation import metrics, passes
+from mpt_sweep.evaluation import attack, metrics, passes
 from mpt_sweep.evaluation.detector import Detector
 from mpt_sweep.evaluation.evaluator import Evaluator
-from mpt_sweep.planning.compose import compose
-from mpt_sweep.planning.trials import make_trials
+from mpt_sweep.planning.components import parse_component
 from mpt_sweep.report.collect import collect
 from mpt_sweep.specs.components import Component, Quantity
+from mpt_sweep.specs.evaluations import labels_of
 from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
 from mpt_sweep.store.scores import ScoreFiles
 from mpt_sweep.store.states import Backlog
-from samples import digits, image_set, on_device, run_here, trial
+from samples import digits, image_set, on_device, planned, run_here, trial
 
 TRAIN, TEST = image_set(), image_set(split="test", fingerprint="bb")
 PHOTOS = image_set("photos", "ood", fingerprint="cc")
@@ -54,13 +56,6 @@ def figures(model, settings=(), data=DATA, **evaluation):
     evaluation = asked.evaluations[0].but(**evaluation)
     list(Evaluator(model, asked.run, evaluation, stored, data.get).measure())
     return evaluation.figures(stored)
-
-
-def planned(folder, *overrides):
-    """The trials of a command whose results go to folder/results."""
-    places = (f"out_dir={folder}/results", f"cache_dir={folder}/cache", f"data_dir={folder}/data")
-    composed = compose([*places, *overrides])
-    return make_trials(composed.points, composed.execution)[0]
 
 
 def run(folder, trials):
@@ -186,3 +181,55 @@ def test_kept_scores_are_added_later_and_go_with_their_weights(tmp_path):
     folder.record.unlink()
     run(tmp_path, plain)
     assert not list(folder.path.glob("scores-*"))
+
+
+def attacked(model, data=DATA, **options):
+    chosen = [parse_component("measurement", {"name": "pgd"} | options)]
+    return figures(model, data=data, chosen=chosen)["pgd"]
+
+
+def worst_case(model, labels, eps):
+    """Of a linear model: against each other class, every value goes to one end of its range."""
+    weight, bias, clean = model[1].weight, model[1].bias, INPUTS.flatten(1)[:, None]
+    gain = weight - weight[labels, None]
+    worst = (clean + 2 * eps * gain.sign()).clamp(-1, 1)
+    return (((gain * worst).sum(dim=2) + bias - bias[labels, None]) <= 0).all(dim=1).double().mean()
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e6])
+def test_pgd_finds_the_worst_case_of_a_linear_model_however_sure_it_is(scale):
+    model = linear(2)
+    labels = model(INPUTS).argmax(dim=1)
+    data = {name: replace(DATA[TEST], labels=labels) for name in DATA}
+    exact = [worst_case(model, labels, levels / 255).item() for levels in (0, 8, 32)]
+    assert 1 == exact[0] > exact[1] > exact[2] > 0
+    for each in model.parameters():
+        each *= scale
+    assert [attacked(model, data, eps=eps) for eps in (0, "8/255", 32 / 255)] == exact
+
+
+def test_pgd_on_ten_classes_is_near_the_worst_case_whatever_the_batches(monkeypatch):
+    model = linear()
+    exact, found = worst_case(model, DATA[TEST].labels, 0.08).item(), attacked(model, eps=0.08)
+    assert exact <= found <= exact + 0.02 < attacked(model, eps=0) - 0.05
+    random_start = attacked(model, eps=0.9, step_size=0, steps=1)
+    assert attacked(model, eps=0.08, images=40) * 40 in range(
+        int(40 * found) - 8, int(40 * found) + 8
+    )
+    monkeypatch.setattr(attack, "_POOL_VALUES", 192 * 33)
+    assert attacked(model, eps=0.9, step_size=0, steps=1) == random_start < attacked(model, eps=0)
+
+
+def test_pgd_is_swept_named_and_costed(tmp_path):
+    (plain,), (swept,) = (
+        planned(tmp_path, *more)
+        for more in ([], ["measurement=pgd", f"measurement.eps=8/255,{8 / 255},0.01"])
+    )
+    chosen = swept.evaluations[0].chosen
+    assert list(labels_of(chosen).values()) == ["pgd(eps=8/255)", "pgd(eps=0.01)"]
+    assert swept.evaluations[0].scales()["pgd"] == Scale(True, 0)
+    extra = cost.evaluation_flops(swept) - cost.evaluation_flops(plain)
+    assert extra == 2 * 359 * 42 * cost.forward_flops(plain.run)
+    for eps in (8, "8/0", "much", True, -0.1, "nan"):
+        with pytest.raises(UserError, match=r"measurement\.eps.* such as 8/255"):
+            parse_component("measurement", {"name": "pgd", "eps": eps})

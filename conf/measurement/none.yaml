@@ -1,2 +1,2 @@
-# Accuracy, noise robustness and OOD detection are always measured.
+# Accuracy, calibration, noise robustness and OOD detection are always measured.
 name: none

@@ -52,6 +52,16 @@ class Cache:
         parts = ("pixels", "labels", "classes")
         return [self.folder / f"{images.fingerprint}.{part}.npy" for part in parts]
 
+    def _listing(self, images: ImageSet) -> Path:
+        return self.folder / f"{images.fingerprint}.files.json"
+
+    def image_files(self, images: ImageSet) -> list[str] | None:
+        """The file that each image of a set was read from, if there were any and it is known."""
+        try:
+            return json.loads(self._listing(images).read_bytes())
+        except (OSError, ValueError):
+            return None
+
     def backbone(self, fingerprint: str) -> Path:
         """The file of a pretrained network's weights."""
         return self.folder / "backbones" / f"{fingerprint}.safetensors"
@@ -118,6 +128,8 @@ class Cache:
                 if not path.exists():
                     with atomic.replacing(path) as file:
                         np.save(file, array)
+            if images.files:
+                atomic.write(self._listing(described), json.dumps(images.files))
         return described
 
     def load(self, described: ImageSet) -> Images:

@@ -80,7 +80,7 @@ def decode_all(source: object, paths: Sequence[str], shape: Shape, bit_depth: in
     if failures:
         raise _unreadable(failures)
     assert pixels is not None
-    return Images(pixels, np.zeros(len(pixels), np.int64), peaks=peaks)
+    return Images(pixels, np.zeros(len(pixels), np.int64), peaks=peaks, files=tuple(paths))
 
 
 def _file_size(path: str) -> int:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from itertools import compress
+from typing import Literal, Self
 
 import numpy as np
 import psutil
@@ -30,13 +31,17 @@ class Images:
     bit_depth: int | None = None
     # How many images were taken from a training set for validation.
     held_out: int = 0
+    # The path of each image, if they came from files.
+    files: tuple[str, ...] = ()
 
     @classmethod
-    def unlabelled(cls, pixels: np.ndarray) -> Self:
-        return cls(pixels, np.zeros(len(pixels), np.int64))
+    def unlabelled(cls, pixels: np.ndarray, files: tuple[str, ...] = ()) -> Self:
+        return cls(pixels, np.zeros(len(pixels), np.int64), files=files)
 
     def take(self, chosen: np.ndarray) -> "Images":
-        return replace(self, pixels=self.pixels[chosen], labels=self.labels[chosen])
+        """The images at which a mask is true."""
+        files = tuple(compress(self.files, chosen))
+        return replace(self, pixels=self.pixels[chosen], labels=self.labels[chosen], files=files)
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,12 @@ class Shape:
 
     height: int
     width: int
-    fit: OodFit = "resize"
+    fit: OodFit | Literal["crop"] = "resize"
 
     def apply(self, image: Image.Image) -> Image.Image:
         size = (self.width, self.height)
+        if self.fit == "crop":
+            return ImageOps.fit(image, size, Image.Resampling.BILINEAR)
         if self.fit == "resize" or image.width > self.width or image.height > self.height:
             return image.resize(size, Image.Resampling.BILINEAR)  # Pillow antialiases
         if self.fit == "keep":

@@ -67,26 +67,78 @@ def labelled_set(dataset: DatasetRequest) -> Source:
     return source
 
 
-def unlabelled_set(path: Path, image_dir: Path | None = None) -> Source:
-    """Every image at `path`, whatever its split or label."""
+def unlabelled_set(path: Path, image_dir: Path | None = None, *, test_only: bool = False) -> Source:
+    """Every image at `path`, whatever its label. With `test_only`, its test split if any."""
     _check_exists(path)
     if path.is_dir():
-        return Source({"all": parts.of_files(str(path), *image_files(Folder(path)))})
+        folder = trees.test_split(Folder(path)) if test_only else Folder(path)
+        return Source({"all": parts.of_files(str(folder.path), *image_files(folder))})
     if is_table(path.name):
-        try:
-            table = Table(path, Folder(path.parent), None, None)
-        except UserError:
-            # image_dir is first of all the training set's, whose file names may be these too.
-            if image_dir is None:
-                raise
-            table = Table(path, Folder(path.parent), image_dir, None)
-        images = sorted({entry.image for entry in table.entries(labelled=False)})
+        table = _table_apart(path, image_dir, None)
+        entries = table.entries(labelled=False)
+        if test_only and (split := _for_testing(groups := _by_split(entries))):
+            entries = groups[split]
+        images = sorted({entry.image for entry in entries})
         return Source({"all": parts.of_files(_described(table), images)})
     splits = _array_splits(path)
     chosen = list(splits)[:1] if is_array(path.name) else sorted(splits, key=split_order)
     if None in chosen:
         chosen = [None]
+    elif test_only and (split := _for_testing(chosen)):
+        chosen = [split]
     return Source({str(each): parts.of_arrays(splits[each], labelled=False) for each in chosen})
+
+
+def _for_testing(splits: Collection[SplitName | None]) -> SplitName | None:
+    return "test" if "test" in splits else "val" if "val" in splits else None
+
+
+def _table_apart(path: Path, image_dir: Path | None, label_column: str | None) -> Table:
+    """A table that is not one of the training set's."""
+    try:
+        return Table(path, Folder(path.parent), None, label_column)
+    except UserError:
+        # image_dir is first of all the training set's, whose file names may be these too.
+        if image_dir is None:
+            raise
+        return Table(path, Folder(path.parent), image_dir, label_column)
+
+
+def shifted_set(path: Path, dataset: DatasetRequest, classes: Collection[str]) -> Source:
+    """The labelled images at `path`, or its test split; or each corruption in a folder of them."""
+    _check_exists(path)
+    search = _Search(dataset.but(image_dir=None))
+    if path.is_dir():
+        top = trees.test_split(Folder(path))
+        if corruptions := _corruptions(top):
+            return Source({file.stem: labelled_arrays(file, "test") for file in corruptions})
+        if file := _split_arrays(top, "test"):
+            part: Part | None = labelled_arrays(file, "test")
+        else:
+            part = search.test_folder(
+                top, classes, Folder(top.path.parent) if top.path != path else None
+            )
+    elif is_table(path.name):
+        part = search.split_rows(
+            _table_apart(path, dataset.image_dir, dataset.label_column), "test"
+        )
+    else:
+        part = labelled_arrays(path, "test")
+    if part is None:
+        raise UserError(
+            f"shifted: {path} has no labelled images; put each in a folder named for its class, "
+            "or give a table of labels"
+        )
+    return Source({name_of(path): part})
+
+
+def _corruptions(top: Folder) -> list[Path]:
+    """The arrays of images that share one labels.npy, as CIFAR-10-C is published."""
+    while len(top.folders) == 1 and not top.files:
+        [top] = top.folders.values()
+    files = [Path(path) for name, path in top.files.items() if is_array(name)]
+    found = [f for f in files if f.stem != "classes" and not arrays.is_labels(f.stem)]
+    return found if "labels.npy" in top.files else []
 
 
 def labelled_arrays(path: Path, split: SplitName) -> Part:
@@ -164,7 +216,7 @@ class _Search:
         """The split that `dataset.test_path` or `dataset.validation_path` names."""
         _check_exists(path)
         if path.is_dir():
-            part = self._test_folder(Folder(path), found.classes)
+            part = self.test_folder(Folder(path), found.classes)
         elif is_table(path.name):
             part = self._test_table(path, Folder(path.parent), split)
         else:
@@ -250,7 +302,10 @@ class _Search:
         return _Found(train, others)
 
     def _test_table(self, path: Path, home: Folder, wanted: SplitName = "test") -> Part | None:
-        table = self._table(path, home)
+        return self.split_rows(self._table(path, home), wanted)
+
+    def split_rows(self, table: Table, wanted: SplitName) -> Part | None:
+        """The table's rows of that split, or else of the nearest that it has."""
         groups = _by_split(table.entries(labelled=True, ignored=self.not_labels))
         split = next((each for each in (wanted, "val") if each in groups), next(iter(groups)))
         return self._rows(table, groups[split], split)
@@ -290,7 +345,7 @@ class _Search:
         train = trees.training_folder(folder)
         inner = trees.unwrap(train) if train else []
         classes = (inner or levels)[-1]
-        if train is None and (file := _training_arrays(folder)):
+        if train is None and (file := _split_arrays(folder, "train")):
             return self._from_arrays(file)
         others = trees.other_folders(folder, train) if train else []
         if table := self._deciding_table([*levels, *inner], classes):
@@ -339,12 +394,12 @@ class _Search:
             Candidate(
                 str(each.path),
                 split_in(each.path.name),
-                partial(self._test_folder, each, classes, home),
+                partial(self.test_folder, each, classes, home),
             )
             for each in folders
         ]
 
-    def _test_folder(
+    def test_folder(
         self, top: Folder, classes: Collection[str], home: Folder | None = None
     ) -> Part | None:
         """Its class folders or else its table, which may lie in it or beside it in `home`."""
@@ -383,13 +438,13 @@ def _twins(path: Path, home: Folder) -> list[Path]:
     return [Path(home.files[n]) for n in sorted(others, key=lambda n: split_order(split_in(n)))]
 
 
-def _training_arrays(folder: Folder) -> Path | None:
-    """The file of training arrays, in a folder that has no images."""
+def _split_arrays(folder: Folder, split: SplitName) -> Path | None:
+    """The file of a split's arrays, in a folder that has no images."""
     names = [n for n in folder.files if n.endswith((".npz", ".npy")) and n != "classes.npy"]
     if not names or any(map(is_image, folder.all_files)):
         return None
     images = [name for name in names if not arrays.is_labels(Path(name).stem)]
-    chosen = [name for name in images if split_in(name) == "train"] or images
+    chosen = [name for name in images if split_in(name) == split] or images
     return Path(folder.files[chosen[0]]) if len(chosen) == 1 else None
 
 

@@ -4,7 +4,8 @@ import gzip
 import socket
 import sys
 import zlib
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -121,20 +122,27 @@ def unpack(name: str, root: Path, data_dir: Path) -> bool:
     return True
 
 
-def download(name: str, root: Path, data_dir: Path) -> None:
+@contextmanager
+def downloading(name: str, root: Path, remedy: str) -> Iterator[None]:
+    """Around a download. If it fails, `MissingData` gives the `remedy` and the reason."""
     note(f"Downloading {name} into {root}")
     previous = socket.getdefaulttimeout()
     # Behind a firewall that drops packets, torchvision would wait for ever.
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)
     try:
         with redirect_stdout(sys.stderr):
-            for split in ("train", "test"):
-                _open(name, root, split, download=True)
+            yield
     except (RuntimeError, OSError, HTTPException, EOFError) as error:
         reason = brief(str(error).strip().rpartition("\n")[2], 200)
-        raise MissingData(f"{missing(name, data_dir)} The download failed: {reason}") from None
+        raise MissingData(f"{remedy} The download failed: {reason}") from None
     finally:
         socket.setdefaulttimeout(previous)
+
+
+def download(name: str, root: Path, data_dir: Path) -> None:
+    with downloading(name, root, missing(name, data_dir)):
+        for split in ("train", "test"):
+            _open(name, root, split, download=True)
 
 
 def missing(name: str, data_dir: Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mpt_sweep.data import decoding
-from mpt_sweep.data.arrays import ArraySplit
+from mpt_sweep.data.arrays import Array, ArraySplit
 from mpt_sweep.data.files import SplitName
 from mpt_sweep.data.images import Images, Shape
 
@@ -23,6 +23,10 @@ class Part:
     stamp: object
     read: Callable[[Shape | None, int], Images]
     notes: Sequence[str] = ()
+    # How many image files it is made of, if any.
+    file_count: int = 0
+    # Where the labels lie, if it is made of arrays.
+    labels: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class Source:
     def stamp(self) -> object:
         return {split: part.stamp for split, part in self.parts.items()}
 
+    @property
+    def origin(self) -> str:
+        return ", ".join(part.origin for part in self.parts.values())
+
 
 def stamp(paths: Iterable[str | Path]) -> list[object]:
     """What changes when any of these files does."""
@@ -67,16 +75,22 @@ def of_arrays(split: ArraySplit, *, labelled: bool) -> Part:
     apart = labelled and split.labels and split.labels.path != split.images.path
     origin = f"{split.images} with {split.labels}" if apart else str(split.images)
     stamps = (stamp(split.files), split)
-    return Part(origin, stamps, lambda shape, _: split.read(shape, labelled=labelled))
+    return Part(
+        origin, stamps, lambda shape, _: split.read(shape, labelled=labelled), labels=split.labels
+    )
 
 
-def of_files(origin: str, paths: Sequence[str], notes: Sequence[str] = ()) -> Part:
-    """From image files without classes."""
+def of_files(
+    origin: str, paths: Sequence[str], notes: Sequence[str] = (), *, cropped: bool = False
+) -> Part:
+    """From image files without classes. `cropped` ones lose their edges, and are not squeezed."""
 
     def read(shape: Shape | None, bit_depth: int) -> Images:
-        return decoding.decode_all(origin, paths, shape or _FILE_SHAPE, bit_depth)
+        shape = shape or _FILE_SHAPE
+        shape = replace(shape, fit="crop") if cropped else shape
+        return decoding.decode_all(origin, paths, shape, bit_depth)
 
-    return Part(origin, stamp(paths), read, notes)
+    return Part(origin, [*stamp(paths), *["cropped"] * cropped], read, notes, len(paths))
 
 
 def of_classes(origin: str, members: dict[str, list[str]], notes: Sequence[str] = ()) -> Part:
@@ -88,4 +102,4 @@ def of_classes(origin: str, members: dict[str, list[str]], notes: Sequence[str] 
         labels = np.repeat(np.arange(len(counts)), list(counts.values()))
         return replace(files.read(shape, bit_depth), labels=labels, class_names=tuple(counts))
 
-    return Part(origin, (files.stamp, counts), read, notes)
+    return Part(origin, (files.stamp, counts), read, notes, files.file_count)

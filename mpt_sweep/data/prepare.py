@@ -1,24 +1,28 @@
 """Gets, checks and caches the sets that a sweep names."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from mpt_sweep.data import depth, layouts, repeats, sources
+from mpt_sweep.data import layouts, repeats, sources
 from mpt_sweep.data.cache import Cache
-from mpt_sweep.data.files import some
-from mpt_sweep.data.images import Images, Shape, check_size
-from mpt_sweep.data.labels import Classes, hold_out_test, hold_out_validation
+from mpt_sweep.data.files import SplitName, composed, some
+from mpt_sweep.data.images import Images, Shape
+from mpt_sweep.data.labels import Classes
 from mpt_sweep.data.parts import Part, Source
+from mpt_sweep.data.reading import offering_to_do_without, read_like, read_splits, read_unlabelled
 from mpt_sweep.errors import UserError
-from mpt_sweep.specs.catalogue import KNOWN_SETS
-from mpt_sweep.specs.requests import DataRequest, DatasetRequest
-from mpt_sweep.specs.runs import ImageSet, Split
+from mpt_sweep.specs.catalogue import KNOWN_SETS, KnownSet
+from mpt_sweep.specs.judged_sets import OodTestSplit, ShiftedSet
+from mpt_sweep.specs.requests import DataRequest, DatasetRequest, absolute
+from mpt_sweep.specs.runs import ImageSet, OodFit, Split
 
+# A file of CIFAR-10-C holds the 10,000 test images five times over.
+_SEVERITIES, _CIFAR_TEST_IMAGES = 5, 10_000
 _MOST_CLASSES_SHOWN = 100
 _NEEDS_VALIDATION = (
     "validation_ood needs validation images to tell its outliers from; add validation=0.1"
@@ -33,6 +37,10 @@ def dataset_name(dataset: DatasetRequest) -> str:
     return layouts.name_of(dataset.path)
 
 
+def _known_set(dataset: DatasetRequest) -> KnownSet | None:
+    return None if dataset.path else KNOWN_SETS.get(dataset_name(dataset))
+
+
 def check_names(request: DataRequest) -> None:
     """Refuse what is wrong whatever the images are."""
     for setting, entries in (("ood", request.ood_sets), ("validation_ood", request.validation_ood)):
@@ -44,6 +52,13 @@ def check_names(request: DataRequest) -> None:
             f"{twice[0]} is in validation_ood and in ood, but a set that steers choices cannot "
             "also judge them; take it out of one list"
         )
+    names = set(map(sources.name_of, request.ood_sets))
+    for group, entries in request.ood_groups:
+        if group in names and {*map(sources.name_of, entries)} != {group}:
+            raise UserError(f"ood: {group} is the name of a group and of a set; rename the group")
+    for entry in request.shifted:
+        if not absolute(Path(entry)).exists():
+            raise UserError(f"shifted: {entry} does not exist; give the path of labelled images")
     dataset = request.dataset
     for setting in ("test_path", "validation_path"):
         if getattr(dataset, setting) and not dataset.path:
@@ -56,12 +71,37 @@ def check_names(request: DataRequest) -> None:
             raise UserError(_NEEDS_VALIDATION)
 
 
+def check_prior_name(request: DataRequest, entry: str) -> None:
+    """Refuse a prior that is, by its name or path, a set that the run is trained or judged on."""
+    sources.check_ood_entry("prior", entry, request.data_dir)
+    name, identity = sources.name_of(entry), sources.identity(entry)
+    lists = {
+        "ood": request.ood_sets,
+        "validation_ood": request.validation_ood,
+        "shifted": request.shifted,
+    }
+    for setting, entries in lists.items():
+        for other in entries:
+            if name == sources.name_of(other) or identity == sources.identity(other):
+                raise UserError(
+                    f"prior={entry} is the set {other} in {setting}, but a run cannot be judged on "
+                    f"outliers that it trains on; take it out of {setting}, or choose another prior"
+                )
+    if not request.dataset.path and name == dataset_name(request.dataset):
+        raise UserError(f"prior={entry} is the data set itself; choose a set of outliers")
+
+
 class Splits(NamedTuple):
     """The labelled images of one data set."""
 
     train: ImageSet
     test: ImageSet
     validation: ImageSet | None = None
+
+    def described(self) -> dict[str, ImageSet]:
+        """Each that there is, under words such as "digits test images"."""
+        kinds = zip(("training", "test", "validation"), self, strict=True)
+        return {f"{each.name} {kind} images": each for kind, each in kinds if each}
 
 
 @dataclass
@@ -90,9 +130,8 @@ class Preparer:
         options = (dataset.holdout, dataset.split_seed, dataset.bit_depth, dataset.path is None)
         validation = own or request.validation or 0
         recipe = (source.stamp, shape, options, own.stamp if own else validation)
-        splits = Splits(
-            *self.cache.get(name, recipe, lambda: _read_splits(dataset, source, shape, validation))
-        )
+        read = partial(read_splits, dataset, _known_set(dataset), source, shape, validation)
+        splits = Splits(*self.cache.get(name, recipe, read))
         names, given = self.cache.summaries[splits.train].class_names, source.parts.get("test")
         self.notes.append(f"{name} has {len(names)} classes: {some(names, _MOST_CLASSES_SHOWN)}")
         self.notes.append(f"{name} trains on {source.parts['train'].origin}")
@@ -112,7 +151,7 @@ class Preparer:
         dataset = request.dataset
         if not dataset.path:
             name = dataset_name(dataset)
-            return sources.by_name(name, request.data_dir, self._downloads, labelled=True)
+            return sources.labelled_by_name(name, request.data_dir, self._downloads)
         for path in filter(None, (dataset.path, dataset.test_path, dataset.validation_path)):
             if self.cache.folder.is_relative_to(path):
                 raise UserError(f"out_dir lies inside {path} and would be read as a class")
@@ -139,7 +178,7 @@ class Preparer:
         whole = others if own_validation else others | held
         self._compare(f"{name} test", splits.test, whole, refuse=own_test)
         if splits.validation and own_validation:
-            with _offering_to_do_without(own_validation.origin):
+            with offering_to_do_without(own_validation.origin):
                 others["test images"] = splits.test
                 self._compare(f"{name} validation", splits.validation, others)
         elif splits.validation:
@@ -167,43 +206,129 @@ class Preparer:
     ) -> tuple[ImageSet, ...]:
         sets = [self._one_ood(entry, request, splits.train) for entry in entries]
         names = [images.name for images in sets]
-        kinds = zip(("training", "test", "validation"), splits, strict=True)
-        inside = {f"{each.name} {kind} images": each for kind, each in kinds if each}
         for images in sets:
             if names.count(images.name) > 1:
                 raise UserError(
                     f"two OOD sets are both named {images.name}; rename one folder or file"
                 )
-            self._compare(f"the OOD set {images.name}", images, inside)
+            self._compare(f"the OOD set {images.name}", images, splits.described())
         return tuple(sorted(sets, key=lambda images: images.name))
 
     def _one_ood(self, entry: str, request: DataRequest, train: ImageSet) -> ImageSet:
-        dataset, shape = request.dataset, Shape(train.height, train.width, request.ood_fit)
-        name, source = sources.ood_source(
-            entry, request.data_dir, dataset.image_dir, self._downloads
-        )
-        depths = (train.bit_depth, dataset.bit_depth)
-
-        def read() -> dict[Split, Images]:
-            first, *rest = _read(
-                source, shape, lambda peaks: depth.of_ood_set(name, peaks, *depths), train.bit_depth
-            ).values()
-            if not rest:
-                return {"ood": replace(Images.unlabelled(first.pixels), bit_depth=first.bit_depth)}
-            pixels = [images.pixels for images in (first, *rest)]
-            if len({each.shape[1:] for each in pixels}) > 1:
-                raise UserError(
-                    f"the splits of {name} differ in size, so ood_fit=keep cannot apply"
-                )
-            check_size(name, (sum(each.size for each in pixels),))
-            return {"ood": Images.unlabelled(np.concatenate(pixels))}
-
-        [images] = self.cache.get(name, ("ood", source.stamp, shape, depths), read)
+        only: SplitName | None = "test" if request.ood_split == "test" else None
+        images, source = self._unlabelled(entry, request, train, request.ood_fit, only)
         if entry not in KNOWN_SETS:
-            origins = ", ".join(part.origin for part in source.parts.values())
-            self.notes.append(f"The OOD set {name} is {origins}")
+            self.notes.append(f"The OOD set {images.name} is {source.origin}")
+        self._note_reading(images, source)
+        if only:
+            summary, images = (
+                self.cache.summaries[images],
+                OodTestSplit(**dict(images), only="test"),
+            )
+            self.cache.summaries[images] = summary
+        return images
+
+    def _unlabelled(
+        self,
+        entry: str,
+        request: DataRequest,
+        train: ImageSet,
+        fit: OodFit = "resize",
+        only: SplitName | None = None,
+    ) -> tuple[ImageSet, Source]:
+        name, source = (
+            sources.name_of(entry),
+            sources.ood_source(entry, request, self._downloads, only),
+        )
+        shape, depths = Shape(*train.size, fit), (train.bit_depth, request.dataset.bit_depth)
+        split: Split = "train" if only == "train" else "ood"
+        [images] = self.cache.get(
+            name,
+            (split, source.stamp, shape, depths),
+            lambda: {split: read_unlabelled(name, source, shape, *depths)},
+        )
+        return images, source
+
+    def prior(
+        self, request: DataRequest, splits: Splits, entry: str, judged: Sequence[ImageSet]
+    ) -> ImageSet:
+        """Outliers to train on, at the training size: a named set's training split, or a path.
+
+        It is refused if it has any image of the splits or of the `judged` sets.
+        """
+        check_prior_name(request, entry)
+        images, source = self._unlabelled(entry, request, splits.train, only="train")
+        others = splits.described() | {f"images of the judged set {s.name}": s for s in judged}
+        if (request.ood_fit, request.ood_split) != ("resize", "all"):
+            # Padded or left out, the same images would not be recognised.
+            read = {each.name for each in judged if each.fingerprint}
+            for outliers in (*request.ood_sets, *request.validation_ood):
+                if (name := sources.name_of(outliers)) in read:
+                    whole = self._unlabelled(outliers, request, splits.train)[0]
+                    others[f"images of the judged set {name}, taken whole"] = whole
+        summaries = self.cache.summaries
+        for label, other in others.items():
+            if other in summaries and (  # a dry run's stand-ins are not
+                count := repeats.shared(summaries[images].digests, summaries[other].digests)
+            ):
+                raise UserError(
+                    f"prior={entry}: {count:,} of its {images.count:,} images are also {label}. "
+                    "Outliers for training must lie apart from the data and from all that is judged"
+                )
+        self.notes.append(f"The prior {images.name} is {source.origin}")
         self._note_reading(images, source)
         return images
+
+    def shifted(self, request: DataRequest, splits: Splits) -> tuple[ShiftedSet, ...]:
+        """The further labelled sets, at the training size and in order of name."""
+        sets = [
+            self._one_shifted(absolute(Path(each)), request, splits) for each in request.shifted
+        ]
+        names = [each.name for each in sets]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UserError(
+                f"two shifted sets are both named {twice[0]}; rename one folder or file"
+            )
+        return tuple(sorted(sets, key=lambda each: each.name))
+
+    def _one_shifted(self, path: Path, request: DataRequest, splits: Splits) -> ShiftedSet:
+        train, name = splits.train, layouts.name_of(path)
+        class_names = self.cache.summaries[train].class_names
+        source = layouts.shifted_set(path, request.dataset, class_names)
+        shape, bits = Shape(*train.size), train.bit_depth or request.dataset.bit_depth
+        training = self._labelled_source(request).parts["train"]
+
+        @cache
+        def classes() -> Classes:
+            # Only arrays have label numbers of their own, and they are quick to read again.
+            count = len(class_names)
+            named = Images(np.empty(count), np.arange(count), class_names)
+            given = named if training.file_count else training.read(None, 16)
+            return Classes(training.origin, given, _known_set(request.dataset))
+
+        def read(part: Part) -> dict[Split, Images]:
+            return {"test": classes().apply(part.origin, read_like(bits, part, shape))}
+
+        parts = []
+        seen = {label: each for label, each in splits.described().items() if each != splits.test}
+        for stem, part in source.parts.items():
+            label = name if len(source.parts) == 1 else f"{name}/{composed(stem)}"
+            recipe = ("shifted", part.stamp, shape, bits, training.stamp, class_names)
+            parts += self.cache.get(label, recipe, partial(read, part))
+            self._compare(f"the shifted set {label}", parts[-1], seen)
+        severities = _severities(part.labels.load(), splits.test) if part.labels else 1
+        found = ShiftedSet(name=name, parts=tuple(parts), severities=severities)
+        self._note_shifted(
+            found, source.origin if len(parts) == 1 else f"{len(parts)} files in {path}"
+        )
+        self._note_reading(parts[0], source)
+        return found
+
+    def _note_shifted(self, found: ShiftedSet, origin: str) -> None:
+        levels = f", at {found.severities} severities" if found.severities > 1 else ""
+        self.notes.append(f"The shifted set {found.name} is {origin}{levels}")
+        if extra := [part.name for part in found.parts if part not in found.averaged]:
+            self.notes.append(f"Measured, but left out of the mean as is usual: {some(extra)}")
 
     def _note_reading(self, images: ImageSet, source: Source) -> None:
         self.notes += source.notes + [note for part in source.parts.values() for note in part.notes]
@@ -220,16 +345,12 @@ class Preparer:
         self.notes += repeats.compare(name, summaries[images].digests, theirs, refuse=refuse)
 
 
-@contextmanager
-def _offering_to_do_without(origin: str) -> Iterator[None]:
-    """For faults in a validation split, which the user may never have asked for."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(
-            f"{error}\nTo do without {origin}, give validation=0, or validation=0.1 to hold out "
-            "training images instead"
-        ) from None
+def _severities(labels: np.ndarray, test: ImageSet) -> int:
+    """Five, if there are five times as many labels as test images and they repeat five times."""
+    if len(labels) / _SEVERITIES not in (test.count, _CIFAR_TEST_IMAGES):
+        return 1
+    blocks = labels.reshape(_SEVERITIES, -1)
+    return _SEVERITIES if (blocks == blocks[0]).all() else 1
 
 
 def _own_validation(source: Source, share: float | None) -> Part | None:
@@ -240,82 +361,10 @@ def _own_validation(source: Source, share: float | None) -> Part | None:
             why = "" if chosen else f" for validation, since validation={share:g}"
             source.notes.append(f"{candidate.origin} is not used{why}.")
             continue
-        with _offering_to_do_without(candidate.origin):
+        with offering_to_do_without(candidate.origin):
             part = candidate.locate()
         if part is None:
             source.notes.append(f"{candidate.origin} has no labelled images, so it is not used.")
         elif test is None or part.stamp != test.stamp:  # dataset.test_path may name it
             chosen = part
     return chosen
-
-
-def _read(
-    source: Source, shape: Shape | None, choose: Callable[[depth.Peaks], int], guess: int | None
-) -> dict[str, Images]:
-    """Each part, at the depth chosen from all their values. A wrong guess costs a second pass."""
-    read, failures = {}, []
-    for split, part in source.parts.items():
-        try:
-            read[split] = part.read(shape, guess or 16)
-        except UserError as error:
-            failures.append(str(error))
-    if failures:
-        raise UserError("\n".join(dict.fromkeys(failures)))
-    if not (peaks := {path: peak for each in read.values() for path, peak in each.peaks.items()}):
-        return read
-    bits = choose(peaks)
-    for split, part in source.parts.items():
-        if bits != (guess or 16) and read[split].peaks:
-            read[split] = part.read(shape, bits)
-    return {split: replace(images, bit_depth=bits) for split, images in read.items()}
-
-
-def _read_splits(
-    dataset: DatasetRequest, source: Source, shape: Shape | None, validation: Part | float
-) -> dict[Split, Images]:
-    """`validation` is the data's own split, or the share of the training images to hold out."""
-    stated, origins = dataset.bit_depth, {split: p.origin for split, p in source.parts.items()}
-    read = _read(source, shape, lambda peaks: stated or depth.least_depth(peaks), stated)
-    for split, images in read.items():
-        if stated:
-            depth.check_holds(images.peaks, stated, f"dataset.bit_depth={stated}")
-        elif images.bit_depth:
-            depth.check_plain(origins[split], images.peaks, images.bit_depth)
-    origin, known = origins["train"], KNOWN_SETS.get(dataset_name(dataset))
-    classes = Classes(origin, read["train"], None if dataset.path else known)
-    train = classes.apply(origin, read["train"])
-    if "test" in read:
-        test = classes.apply(origins["test"], read["test"])
-    else:
-        train, test = hold_out_test(origin, train, dataset.holdout, dataset.split_seed)
-    _check_same_size(origin, train, "test", test)
-    if isinstance(validation, Part):
-        with _offering_to_do_without(validation.origin):
-            held = classes.apply(validation.origin, _read_like(train, validation, shape, stated))
-            _check_same_size(origin, train, "validation", held)
-    elif validation:
-        train, held = hold_out_validation(origin, train, validation, dataset.split_seed)
-    else:
-        return {"train": train, "test": test}
-    return {"train": train, "test": test, "validation": held}
-
-
-def _read_like(train: Images, part: Part, shape: Shape | None, stated: int | None) -> Images:
-    """At the training set's depth, in which the part has no say, lest it change the run."""
-    bits = train.bit_depth or stated
-
-    def choose(peaks: depth.Peaks) -> int:
-        if bits is None:
-            return depth.of_ood_set(part.origin, peaks, None, None)
-        depth.check_holds(peaks, bits, f"the training set's depth of {bits} bits")
-        return bits
-
-    return _read(Source({"part": part}), shape, choose, bits)["part"]
-
-
-def _check_same_size(origin: str, train: Images, split: Split, other: Images) -> None:
-    if train.pixels.shape[1:] != other.pixels.shape[1:]:
-        raise UserError(
-            f"{origin} has images of {train.pixels.shape[1:3]} but its {split} split of "
-            f"{other.pixels.shape[1:3]}; set dataset.size"
-        )

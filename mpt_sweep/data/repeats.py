@@ -22,6 +22,11 @@ def _among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
     return others[np.minimum(others.searchsorted(digests), len(others) - 1)] == digests
 
 
+def shared(digests: np.ndarray, others: np.ndarray) -> int:
+    """How many images of one set are in another."""
+    return int(_among(digests, others).sum())
+
+
 def compare(
     name: str, digests: np.ndarray, others: Mapping[str, np.ndarray], *, refuse: bool = True
 ) -> list[str]:

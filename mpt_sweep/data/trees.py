@@ -75,6 +75,14 @@ def other_folders(folder: Folder, train: Folder) -> list[Folder]:
     return [folder.folders[name] for name in names]
 
 
+def test_split(top: Folder) -> Folder:
+    """The folder for testing, if `top` holds several plainly named splits; or else `top`."""
+    folders = {name.lower(): each for name, each in unwrap(top)[-1].folders.items()}
+    splits = [word for word in SPLIT_WORDS if word in folders]
+    tests = [word for word in splits if SPLIT_WORDS[word] != "train"]
+    return folders[tests[0]] if tests and len(splits) > 1 else top
+
+
 def check_alone(folder: Folder, train: Folder) -> None:
     """Where no folder is named for testing, refuse others that may be a split or classes."""
     beside = [each for each in folder.folders.values() if each != train and each.images]

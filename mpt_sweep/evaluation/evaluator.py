@@ -1,10 +1,8 @@
 """Measures a trained network, sharing each pass over a set among all its uses."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +14,8 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import metrics, scores
 from mpt_sweep.evaluation.detector import Fits
 from mpt_sweep.evaluation.inputs import Inputs, Sets
+from mpt_sweep.evaluation.measurement_entry import build_measurement
 from mpt_sweep.evaluation.passes import Pass, Passes
-from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.measurements import ChosenMeasurement, Values
@@ -76,6 +74,10 @@ class Evaluator:
         found = self._passes.over(self._inputs(images, noise)) if noise else self._pass(images)
         return float(found.right.mean())
 
+    def block_accuracies(self, images: ImageSet, blocks: int) -> list[float]:
+        """The accuracy on each of this many equal, consecutive blocks of a labelled set."""
+        return self._pass(images).right.reshape(blocks, -1).mean(axis=1).tolist()
+
     def calibration(self, images: ImageSet) -> Values:
         """The negative log-likelihood and the calibration error of the test or validation set."""
         found = self._pass(images)
@@ -112,7 +114,7 @@ class Evaluator:
             self._kept.add(images)
 
     def apply(self, measurement: ChosenMeasurement) -> Values:
-        """Call a user's measurement, and give its result as named numbers."""
+        """Call a chosen measurement, and give its result as named numbers."""
         asked, measure = self._evaluation, build_measurement(measurement)
         sets = Sets(
             self._inputs(self._run.train),
@@ -168,13 +170,3 @@ class Evaluator:
         }
         self._fits.keep_thresholds({key: torch.from_numpy(each) for key, each in tables.items()})
         return tables
-
-
-def build_measurement(spec: Component) -> Callable[[nn.Module, Sets], Any]:
-    """A user's measurement with its options bound. Fails now if it could not be called."""
-    measure: Any = targets.resolve(str(spec.target))
-    options = spec.options
-    if inspect.isclass(measure):
-        measure, options = measure(**options), {}
-    targets.signature(measure).bind(None, None, **options)
-    return lambda model, sets: measure(model, sets, **options)

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from mpt_sweep import processes
 from mpt_sweep.errors import UserError, explain
 from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.evaluation.measurement_entry import MeasurementEntry
 from mpt_sweep.models.entry import Network
 from mpt_sweep.specs.components import LOGIT_SCORES, Component, Entry
 from mpt_sweep.specs.evaluations import ChosenMeasurement, current_revision, is_reserved_column
@@ -21,7 +22,7 @@ from mpt_sweep.training.entry import MethodEntry, PriorEntry
 
 KINDS = ("model", "loss", "prior", "detector", "measurement")
 _ENTRIES: dict[str, type[Entry]] = {
-    each.kind: each for each in (Network, MethodEntry, PriorEntry, DetectorEntry)
+    each.kind: each for each in (Network, MethodEntry, PriorEntry, DetectorEntry, MeasurementEntry)
 }
 # Choices that add nothing to what every run gets.
 NOTHING_MORE = {"detector": ("none", *LOGIT_SCORES), "measurement": ("none",)}
@@ -58,18 +59,18 @@ def _parse(kind: str, node: object, code_of: Callable[[str], str | None] | None)
     name, target = options.pop("name", None), options.pop("_target_", None)
     if kind == "model" and target and options.get("head", "") is None:
         del options["head"]
-    entries, reserved = _ENTRIES.get(kind), NOTHING_MORE.get(kind, ())
+    entries, reserved = _ENTRIES[kind], NOTHING_MORE.get(kind, ())
     try:
         if target is None and name in reserved and not options:
             return Component(name=name)
         if target is None:
-            if entries is None or name in reserved:
+            if name in reserved or name is None:
                 raise UserError(f"{kind} {name} needs a _target_: see conf/{kind}/custom.yaml")
             return entries.named(str(name))(**options).component()
         if "'_target_':" in repr(options):
             raise UserError(f"{kind}: a _target_ inside another is not supported; write a function")
         name = name or str(target).rpartition(".")[2]
-        if name in reserved or (entries and name in entries.builtins()):
+        if name in reserved or name in entries.builtins():
             raise UserError(
                 f"{target} cannot share the built-in name {name}: "
                 f"use {kind}=custom {kind}._target_={target} {kind}.name=my_{name}"

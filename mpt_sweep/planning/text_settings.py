@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 _TEXT_KEY = re.compile(
-    r"(out_dir|data_dir|cache_dir|site|same_code|ood|extra_ood|validation_ood"
+    r"(out_dir|data_dir|cache_dir|site|same_code|ood(\.[\w-]+)?|extra_ood|validation_ood|shifted"
     r"|dataset\.(path|test_path|validation_path|image_dir|label_column|name|ood)"
     r"|model\.backbone"
     r"|(model|loss|prior|detector|measurement)\.name"

@@ -38,9 +38,71 @@ KNOWN_SETS = {
 }
 
 
+@dataclass(frozen=True)
+class OutlierSet:
+    """A named set that is published as an archive of image files, and is read without labels."""
+
+    url: str
+    md5: str
+    # The archive's name under data_dir, and the folder that it unpacks to.
+    archive: str
+    folder: str
+    # Each split's folder in that one, and its number of images.
+    splits: dict[str, tuple[str, int]]
+
+
+# A test holds the addresses, checksums and names to those of pytorch-ood and torchvision.
+OUTLIER_SETS = {
+    "textures": OutlierSet(
+        "https://www.robots.ox.ac.uk/~vgg/data/dtd/download/dtd-r1.0.1.tar.gz",
+        "fff73e5086ae6bdbea199a49dfb8a4c1",
+        "textures-r1_0_1.tar.gz",
+        "dtd",
+        {"test": ("images", 5_640)},
+    ),
+    "places365": OutlierSet(
+        "http://data.csail.mit.edu/places/places365/val_256.tar",
+        "e27b17d8d44f4af9a78502beb927f808",
+        "val_256.tar",
+        "val_256",
+        {"test": ("", 36_500)},
+    ),
+    "lsun_crop": OutlierSet(
+        "https://www.dropbox.com/s/raw/fhtsw1m3qxlwj6h/LSUN.tar.gz",
+        "458a0a0ab8e5f1cb4516d7400568e460",
+        "LSUN.tar.gz",
+        "LSUN",
+        {"test": ("test", 10_000)},
+    ),
+    "lsun_resize": OutlierSet(
+        "https://www.dropbox.com/s/raw/moqh2wh8696c3yl/LSUN_resize.tar.gz",
+        "278b7b31c8cb7e804a1465a8ce03a2dc",
+        "LSUN_resize.tar.gz",
+        "LSUN_resize",
+        {"test": ("LSUN_resize", 10_000)},
+    ),
+    "tiny_imagenet": OutlierSet(
+        "http://cs231n.stanford.edu/tiny-imagenet-200.zip",
+        "90528d7ca1a48142e341f4ef8d21d0de",
+        "tiny-imagenet-200.zip",
+        "tiny-imagenet-200",
+        {"train": ("train", 100_000), "test": ("val", 10_000)},
+    ),
+}
+
+
+def published_splits(name: str) -> dict[str, int]:
+    """The size of each split that a named set is published in; none for any other set."""
+    if name in OUTLIER_SETS:
+        return {split: count for split, (_, count) in OUTLIER_SETS[name].splits.items()}
+    known = KNOWN_SETS.get(name)
+    return {"train": known.train, "test": known.test} if known and known.torchvision else {}
+
+
 def official_count(name: str, split: str) -> int | None:
     """How many images the whole set has in `train`, `test` or `ood` (both together), if known."""
-    known = KNOWN_SETS.get(name)
-    if known is None or known.torchvision is None:
-        return None
-    return {"train": known.train, "test": known.test, "ood": known.train + known.test}.get(split)
+    counts = published_splits(name)
+    if split == "ood":
+        return sum(counts.values()) or None
+    # A labelled set that shares the name of an outlier set is the user's own.
+    return None if name in OUTLIER_SETS else counts.get(split)

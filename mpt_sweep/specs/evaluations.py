@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from mpt_sweep.specs.base import Spec, digest
 from mpt_sweep.specs.components import LOGIT_SCORES, Component
+from mpt_sweep.specs.judged_sets import OodSet, ShiftedSet
 from mpt_sweep.specs.measurements import (
     OOD_METRICS,
     Accuracy,
@@ -20,11 +21,13 @@ from mpt_sweep.specs.measurements import (
     NoiseRobustness,
     OodDetection,
     Scale,
+    ShiftedAccuracy,
     Thresholds,
     Values,
     accuracy_key,
     separation_key,
 )
+from mpt_sweep.specs.requests import Groups, OodSplit
 from mpt_sweep.specs.runs import ImageSet, OodFit, Run, Training, as_text
 
 
@@ -62,7 +65,8 @@ _FIXED_COLUMNS = (
     "train_data test_data ood ood_fit ood_data noise_levels diverged_at_step runs_on_device "
     "train_accuracy test_accuracy noise_auc noise_accuracy train_seconds evaluation_seconds "
     "validation_accuracy validation_data validation_ood validation_ood_data "
-    "nll ece validation_nll validation_ece"
+    "nll ece validation_nll validation_ece ood_split ood_groups shifted shifted_data "
+    "shifted_accuracy"
 )
 
 
@@ -83,14 +87,18 @@ class Evaluation(Spec):
     """The sets that a run is judged on, and what is measured beyond the paper's three things."""
 
     test: ImageSet
-    ood: tuple[ImageSet, ...]
+    ood: tuple[OodSet, ...]
     ood_fit: OodFit
     noise_levels: tuple[float, ...]
     detectors: tuple[Component, ...] = ()
     chosen: tuple[ChosenMeasurement, ...] = ()
     # The images and outliers on which choices are made, so that the test images steer none.
     validation: ImageSet | None = None
-    validation_ood: tuple[ImageSet, ...] = ()
+    validation_ood: tuple[OodSet, ...] = ()
+    ood_split: OodSplit = "all"
+    # Pairs of a group's name and its sets' names. Its means are figures such as auroc_energy@near.
+    ood_groups: Groups = ()
+    shifted: tuple[ShiftedSet, ...] = ()
     # Whether `nll` and `ece` are asked for, as they are by every plan after format 1.
     calibration: bool = False
     # The keys of the scores that are to be kept for each image.
@@ -117,7 +125,8 @@ class Evaluation(Spec):
 
     @property
     def image_sets(self) -> tuple[ImageSet, ...]:
-        return self.test, *self.ood, *self.validation_sets
+        shifted = (part for each in self.shifted for part in each.parts)
+        return self.test, *self.ood, *self.validation_sets, *shifted
 
     @property
     def threshold_set(self) -> ImageSet:
@@ -148,7 +157,7 @@ class Evaluation(Spec):
 
     def detections(self) -> list[OodDetection]:
         """OOD detection on the test images and, if there are any, on the validation images."""
-        found = [OodDetection(self, self.test, self.ood)]
+        found = [OodDetection(self, self.test, self.ood, groups=self.ood_groups)]
         if self.validation:
             found.append(OodDetection(self, self.validation, self.validation_ood, "validation_"))
         return found
@@ -159,6 +168,7 @@ class Evaluation(Spec):
             Accuracy(self),
             *([Calibration(self)] if self.calibration else []),
             NoiseRobustness(self),
+            *([ShiftedAccuracy(self)] if self.shifted else []),
             Thresholds(self),
             *self.detections(),
             *(DetectorQuantities(self, each) for each in self.detectors if each.quantities),

@@ -76,6 +76,7 @@ def evaluation_settings(evaluation: Evaluation) -> dict[str, str | None]:
         return digest([images.fingerprint for images in sets], 8)
 
     validation, outliers = evaluation.validation, evaluation.validation_ood
+    shifted = [part for each in evaluation.shifted for part in each.parts]
     return {
         "test_data": describe_images(evaluation.test),
         "ood": "+".join(images.name for images in evaluation.ood),
@@ -85,6 +86,11 @@ def evaluation_settings(evaluation: Evaluation) -> dict[str, str | None]:
         "validation_data": describe_images(validation) if validation else None,
         "validation_ood": "+".join(images.name for images in outliers) or None,
         "validation_ood_data": fingerprint(outliers) if outliers else None,
+        "ood_split": None if evaluation.ood_split == "all" else evaluation.ood_split,
+        "ood_groups": " ".join(f"{g}:{'+'.join(sets)}" for g, sets in evaluation.ood_groups)
+        or None,
+        "shifted": "+".join(each.name for each in evaluation.shifted) or None,
+        "shifted_data": fingerprint(shifted) if shifted else None,
     }
 
 

@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from statistics import fmean
 from typing import TYPE_CHECKING, Protocol
 
 from pydantic import ConfigDict, field_validator
 
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.components import Component, Quantity
+from mpt_sweep.specs.judged_sets import ShiftedSet
 from mpt_sweep.specs.runs import ImageSet
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ class Subject(Protocol):
 
     def training_accuracy(self) -> float: ...
     def accuracy(self, images: ImageSet, noise: float) -> float: ...
+    def block_accuracies(self, images: ImageSet, blocks: int) -> list[float]: ...
     def calibration(self, images: ImageSet) -> Values: ...
     def threshold(self, score: Component) -> float: ...
     def separation(self, score: Component, inside: ImageSet, outside: ImageSet) -> Values: ...
@@ -146,6 +149,48 @@ class NoiseRobustness(Measurement):
         return {"noise_auc": Scale()} if self.evaluation.noise_levels else {}
 
 
+class ShiftedAccuracy(Measurement):
+    """Accuracy on each shifted set, as `shifted_accuracy@name`, and the mean over the sets.
+
+    A set of corruptions also has `@name/fog`, `@name/fog/severity3` and `@name/severity3`.
+    """
+
+    _NAME = "shifted_accuracy"
+
+    @staticmethod
+    def _key(images: ImageSet, severities: int) -> str:
+        return f"{images.fingerprint}/severities={severities}"
+
+    def computations(self) -> Computations:
+        def accuracies(images: ImageSet, severities: int, subject: Subject) -> Values:
+            found = subject.block_accuracies(images, severities)
+            return {f"severity{level}": value for level, value in enumerate(found, 1)}
+
+        for each in self.evaluation.shifted:
+            for part in each.parts:
+                yield self._key(part, each.severities), partial(accuracies, part, each.severities)
+
+    def _parts(self, shifted: ShiftedSet, stored: Mapping[str, Values]) -> Values:
+        by_part = {p.name: stored.get(self._key(p, shifted.severities), {}) for p in shifted.parts}
+        averaged = [by_part[part.name] for part in shifted.averaged]
+        if all(averaged):
+            mean = {level: fmean(each[level] for each in averaged) for level in averaged[0]}
+            by_part = {shifted.name: mean} | by_part
+        found = {name: fmean(levels.values()) for name, levels in by_part.items() if levels}
+        for name, levels in by_part.items() if shifted.severities > 1 else ():
+            found |= {f"{name}/{level}": value for level, value in levels.items()}
+        return found
+
+    def figures(self, stored: Mapping[str, Values], labels: Labels) -> Values:
+        sets = self.evaluation.shifted
+        parts = {name: value for each in sets for name, value in self._parts(each, stored).items()}
+        whole = _with_mean(self._NAME, {each.name: parts.get(each.name) for each in sets})
+        return whole | {f"{self._NAME}@{name}": value for name, value in parts.items()}
+
+    def scales(self, labels: Labels) -> dict[str, Scale]:
+        return {self._NAME: Scale()}
+
+
 # A network that gives no probabilities is as badly calibrated as one can be.
 CALIBRATION_METRICS = {"nll": Scale(False, math.inf), "ece": Scale(False, 1.0)}
 
@@ -217,6 +262,8 @@ class OodDetection(Measurement):
     outliers: tuple[ImageSet, ...]
     # What the names of its figures start with.
     prefix: str = ""
+    # Each has a mean over its sets, named as a set's figure is.
+    groups: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
     def computations(self) -> Computations:
         def separation(score: Component, images: ImageSet, subject: Subject) -> Values:
@@ -242,7 +289,10 @@ class OodDetection(Measurement):
             keys = {each.name: separation_key(score, self.inside, each) for each in self.outliers}
             for metric in OOD_METRICS:
                 parts = {name: stored.get(key, {}).get(metric) for name, key in keys.items()}
-                figures |= _with_mean(self._name(metric, score, labels), parts)
+                figure = self._name(metric, score, labels)
+                figures |= _with_mean(figure, parts)
+                for group, names in self.groups:
+                    figures |= _with_mean(figure, {n: parts[n] for n in names}, f"{figure}@{group}")
         return figures
 
     def scales(self, labels: Labels) -> dict[str, Scale]:
@@ -346,8 +396,10 @@ class Chosen(Measurement):
 
     @cached_property
     def key(self) -> str:
-        # It may look at any of the sets, and they may have been given other names.
         asked = self.evaluation
+        if self.chosen.target is None:
+            return f"{asked.test.fingerprint}/measurement={self.chosen.key}"
+        # A user's may look at any of the sets, and they may have been given other names.
         sets = [(each.name, each.fingerprint) for each in (*asked.ood, *asked.validation_sets)]
         return f"{asked.test.fingerprint}/measurement={self.chosen.key}/{digest(sets, 8)}"
 

@@ -1,11 +1,13 @@
 """What a config asks for besides training: data, measurements and resources."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from mpt_sweep.errors import UserError
 from mpt_sweep.specs.base import Integer, Line, Real, Spec
 from mpt_sweep.specs.runs import OodFit
 
@@ -40,6 +42,10 @@ def absolute(path: Path) -> Path:
 AbsolutePath = Annotated[Path, BeforeValidator(_text), AfterValidator(absolute)]
 Lines = Annotated[tuple[Line, ...], BeforeValidator(_listed)]
 Count = Annotated[Integer, Field(ge=1)]
+Distinct = Annotated[Lines, AfterValidator(lambda entries: tuple(dict.fromkeys(entries)))]
+# Names, each with those of its members.
+Groups = tuple[tuple[Line, Distinct], ...]
+OodSplit = Literal["all", "test"]
 AutoCount = Annotated[Count | None, BeforeValidator(_auto_is_none)]
 
 
@@ -77,13 +83,30 @@ class DataRequest(Spec):
     validation: Annotated[
         Annotated[Real, Field(ge=0, lt=1)] | None, BeforeValidator(_share_or_auto)
     ] = None
-    validation_ood: Annotated[Lines, AfterValidator(lambda sets: tuple(dict.fromkeys(sets)))] = ()
+    validation_ood: Distinct = ()
     keep_scores: bool = False
+    ood_split: OodSplit = "all"
+    # What `ood` holds if it is written as {near: [...], far: [...]}.
+    ood_groups: Groups = ()
+    shifted: Distinct = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_groups(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(groups := fields.get("ood"), dict):
+            return fields
+        for name, entries in groups.items():
+            if not re.fullmatch(r"[\w-]+", str(name)):
+                raise UserError(f"ood: a group's name has only letters, digits, _ and -: {name!r}")
+            if not entries and entries != 0:
+                raise UserError(f"ood: the group {name} has no sets")
+        return fields | {"ood": (), "ood_groups": tuple(groups.items())}
 
     @property
     def ood_sets(self) -> tuple[str, ...]:
         chosen = self.dataset.ood if self.ood is None else self.ood
-        return tuple(dict.fromkeys(chosen + self.extra_ood))
+        grouped = (entry for _, entries in self.ood_groups for entry in entries)
+        return tuple(dict.fromkeys((*chosen, *grouped, *self.extra_ood)))
 
 
 class Execution(Spec):

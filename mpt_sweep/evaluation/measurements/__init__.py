@@ -1,0 +1,1 @@
+"""The built-in choices of `measurement=`, one in each file."""
