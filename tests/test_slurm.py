@@ -15,6 +15,7 @@ import pytest
 from cluster import SCRIPT
 from harness import ROOT, TINY, Project, wait_for
 from mpt_sweep.store.claims import Claim, owner_of
+from watching import Board, stored_steps
 
 SLURM = ("hydra/launcher=slurm", "hydra.launcher.cpus_per_task=1", "hydra.launcher.mem_gb=2")
 TROUBLED = ("-m", "alpha=2,4", "loss=custom", "loss._target_=troubles.loss", *TINY, "epochs=20")
@@ -101,13 +102,16 @@ def test_1080_runs_go_from_one_command_to_a_report(project, cluster):
 
 
 def test_a_run_carries_on_through_several_time_limits(project, cluster, slowed, undisturbed):
-    job = under_way(project, "hydra.launcher.timeout_min=1")
+    job = under_way(project, "hydra.launcher.timeout_min=1", "tensorboard=true")
     wait_for(lambda: len(set(steps(project))) >= 3, 300)
     slowed.unlink()
     cluster.drain()
     assert project.numbers() == undisturbed
     assert len(steps(project)) == STEPS
     assert cluster.states(job)[:2] == ["REQUEUED"] * 2
+    assert Board(project / "results/tensorboard").scalars().keys() == {"alpha=2", "alpha=4"}
+    for run in (project / "results/runs").iterdir():
+        assert stored_steps(run) == list(range(1, 21))
     assert reported(project) == ["finished"] * 2
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from mpt_sweep.cli.report import add_where
+from mpt_sweep.cli.tensorboard import drop_dead_links
 from mpt_sweep.errors import UserError
 from mpt_sweep.launch.states import free_abandoned, observed_survey
 from mpt_sweep.report.collect import collect
@@ -103,6 +104,7 @@ def _delete(out_dir: Path, runs: list[StoredRun]) -> tuple[list[StoredRun], _Unw
     # Even a finished run is spared while its task lives, which would redo it after a requeue.
     idle = (run for run in runs if all(launch.state != "queued" for launch in run.launches))
     deleted = [run for run in idle if _delete_files(run)]
+    drop_dead_links(out_dir)
     names = {run.trial.name for run in deleted}
     return deleted, lambda name, _: name in names
 

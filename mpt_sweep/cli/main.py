@@ -14,6 +14,7 @@ from mpt_sweep.terminal import note
 # The module in this package that has the function of each name.
 _COMMANDS = {
     "status": "status",
+    "show": "show",
     "cancel": "cluster",
     "check": "check",
     "forget": "forget",
@@ -54,7 +55,7 @@ def main() -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else ""
-    if first in ("forget", "report", "best"):
+    if first in ("forget", "report", "best", "show"):
         # OpenBLAS reserves memory for every core as it loads, and hangs if a cap forbids that.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if first in _COMMANDS:

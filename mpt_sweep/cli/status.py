@@ -11,19 +11,21 @@ from typing import Any
 from mpt_sweep import cost
 from mpt_sweep.cli import summary
 from mpt_sweep.launch.states import Observation, sweep_state
-from mpt_sweep.specs.labels import varying_settings
 from mpt_sweep.specs.requests import absolute
+from mpt_sweep.specs.run_labels import RunLabels
 from mpt_sweep.specs.runs import AXES
+from mpt_sweep.store.curves import Curves, curves_so_far
 from mpt_sweep.store.states import STATES, State, StoredRun
 from mpt_sweep.terminal import columns, duration, plural
 
 _MOST_VALUES = 30
+_MOST_RUNNING = 20
 # Printed only if a run is in them.
 _RARE_STATES = ("stopped", "missing", "unreadable")
 
 
 def status(parser: ArgumentParser, arguments: list[str]) -> int:
-    """Count a sweep's runs by state and by axis, with the cause and log of each failure."""
+    """Count a sweep's runs by state and axis, with their latest epochs and causes of failure."""
     parser.add_argument("dir", type=Path, help="the sweep's out_dir")
     parser.add_argument("--json", action="store_true", help="print the same for a program to read")
     options = parser.parse_args(arguments)
@@ -92,12 +94,13 @@ def _seconds_left(runs: Sequence[StoredRun]) -> float | None:
     return max(longest, left * seconds / covered / len(running))
 
 
-def _by_axis(runs: Sequence[StoredRun]) -> dict[str, dict[str, dict[State, int]]]:
+def _by_axis(
+    runs: Sequence[StoredRun], labels: RunLabels
+) -> dict[str, dict[str, dict[State, int]]]:
     tallies: dict[str, dict[str, Counter[State]]] = {axis: {} for axis in AXES}
-    labels = varying_settings([run.trial.run.settings for run in runs])
-    for label, state in zip(labels, (run.state for run in runs), strict=True):
-        for axis, value in label.items():
-            tallies.setdefault(axis, {}).setdefault(value, Counter())[state] += 1
+    for run in runs:
+        for axis, value in labels.columns[run.trial.name].items():
+            tallies.setdefault(axis, {}).setdefault(value, Counter())[run.state] += 1
     return {
         axis: {value: {state: tally[state] for state in STATES} for value, tally in values.items()}
         for axis, values in tallies.items()
@@ -105,15 +108,18 @@ def _by_axis(runs: Sequence[StoredRun]) -> dict[str, dict[str, dict[State, int]]
 
 
 def _as_data(runs: Sequence[StoredRun], seen: Observation) -> dict[str, Any]:
+    labels = RunLabels(run.trial for run in runs)
     return {
         "total": len(runs),
         "counts": _counts(runs),
         "progress": _progress(runs),
         "seconds_left": _seconds_left(runs),
         "slurm_jobs": None if seen.jobs is None else len(seen.jobs),
-        "by_axis": _by_axis(runs),
+        "by_axis": _by_axis(runs, labels),
         "runs": [
             {"run": run.trial.name, "state": run.state, "fraction": _fraction(run)}
+            | {"settings": labels.settings[run.trial.name]}
+            | (_latest(run) if run.state == "running" else {})
             | ({"cause": run.cause, "log": run.log} if run.cause else {})
             for run in runs
         ],
@@ -121,15 +127,35 @@ def _as_data(runs: Sequence[StoredRun], seen: Observation) -> dict[str, Any]:
     }
 
 
+def _latest(run: StoredRun) -> dict[str, Any]:
+    curves = Curves.of(run.record) if run.record else curves_so_far(run.folder)
+    return {"epoch": curves.epochs, "latest": curves.latest}
+
+
+def _running(runs: Sequence[StoredRun], labels: RunLabels) -> list[str]:
+    running = [run for run in runs if run.state == "running"]
+    rows = [
+        [
+            labels.short(run.trial.name),
+            f"{_fraction(run):.0%}",
+            summary.how_far(run, curves_so_far(run.folder)),
+        ]
+        for run in running[:_MOST_RUNNING]
+    ]
+    more = [f"and {len(running) - len(rows)} more"] * (len(running) > len(rows))
+    return [columns(["running", "done", "latest"], rows), *more, ""] if rows else []
+
+
 def _describe(runs: Sequence[StoredRun], seen: Observation) -> str:
-    shown = list(_shown_counts(runs))
+    shown, labels = list(_shown_counts(runs)), RunLabels(run.trial for run in runs)
     rows = [
         [axis, value or "-", *(counts[state] for state in shown)]
-        for axis, values in _by_axis(runs).items()
+        for axis, values in _by_axis(runs, labels).items()
         if len(values) <= _MOST_VALUES
         for value, counts in values.items()
     ]
     lines = [headline(runs), "", columns(["axis", "value", *shown], rows), ""]
+    lines += _running(runs, labels)
     if causes := summary.causes(runs):
         lines += [*causes, "Repeat the sweep's command to retry these, or drop them with `forget`."]
     return "\n".join(lines + summary.advice_for(runs) + seen.warnings).rstrip()

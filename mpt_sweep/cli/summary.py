@@ -4,27 +4,20 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from mpt_sweep import cost
+from mpt_sweep.cli.results_table import results_table
 from mpt_sweep.models.advice import advice
 from mpt_sweep.specs.evaluations import Trial
-from mpt_sweep.specs.labels import varying_settings
+from mpt_sweep.specs.run_labels import RunLabels
 from mpt_sweep.specs.runs import DEMO_NOTICE
+from mpt_sweep.store.curves import Curves
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import names_in
 from mpt_sweep.store.states import Backlog, StoredRun
-from mpt_sweep.terminal import columns, duration, plural
+from mpt_sweep.terminal import columns, duration, plural, terminal_width
 
-_METRICS = {
-    "train_accuracy": "train acc",
-    "validation_accuracy": "val acc",
-    "test_accuracy": "test acc",
-    "noise_auc": "noise AUC",
-}
-_AUROCS = {"auroc": "AUROC", "validation_auroc": "val AUROC"}
-_MOST_ROWS = 60
 _MANY_STORED_FEATURES = 1_000_000
 _MOST_FAILURES = 20
 
@@ -62,7 +55,8 @@ def dry_run(backlog: Backlog, out_dir: Path) -> tuple[str, list[Trial]]:
     }
     pending = [entry for entry in backlog.pending if entry.trial.run.settings.name not in stored]
     work = {entry.trial.name: _next_step(entry) for entry in pending}
-    rows, flops = _labels(trials), 0.0
+    labels = RunLabels(trials)
+    rows, flops = [labels.columns[trial.name] for trial in trials], 0.0
     for row, entry in zip(rows, backlog.entries, strict=True):
         run, step = entry.trial.run, work.get(entry.trial.name)
         row["state"] = "(data not checked)" if run.settings.name in stored else entry.state
@@ -101,8 +95,9 @@ def causes(entries: Sequence[StoredRun]) -> list[str]:
     for entry in (entry for entry in entries if entry.cause):
         alone = entry.trial.name if entry.state == "failed" else ""
         groups.setdefault((entry.state, entry.cause, entry.log, alone), []).append(entry.trial.name)
+    labels = RunLabels(entry.trial for entry in entries if groups)
     return [
-        f"{state.upper()} {names[0]}"
+        f"{state.upper()} {labels.full(names[0])}"
         + (f" and {len(names) - 1} more" if len(names) > 1 else "")
         + f": {cause}"
         + (f"\n  see {log}" if log else "")
@@ -116,80 +111,24 @@ def advice_for(entries: Sequence[StoredRun]) -> list[str]:
     return advice((each.run, each.metrics.get("test_accuracy", 1)) for each in records)
 
 
-def _heading(figure: str) -> str | None:
-    """None for a figure that the table leaves to the report."""
-    for start, shown in _AUROCS.items():
-        if figure.startswith(f"{start}_"):
-            return f"{shown} {figure.removeprefix(f'{start}_')}"
-    return _METRICS.get(figure)
-
-
-def _labels(trials: Sequence[Trial]) -> list[dict[str, str]]:
-    """What tells the runs apart, which may be only how many images they hold out."""
-    labels = varying_settings([trial.run.settings for trial in trials])
-    held = {(trial.run.settings.dataset, trial.run.train.held_out) for trial in trials}
-    if len(held) > len(dict(held)):
-        for label, trial in zip(labels, trials, strict=True):
-            label["held_out"] = str(trial.run.train.held_out)
-    return labels
+def how_far(entry: StoredRun, curves: Curves) -> str:
+    """Such as `epoch 3/30, loss 0.412, acc 0.871`, for a run that has started and is not done."""
+    epochs = entry.trial.run.settings.epochs
+    if entry.record or curves.epochs == epochs:
+        return "measuring" if entry.owner else "trained, but not fully measured"
+    return curves.describe(epochs)
 
 
 def results(entries: Sequence[StoredRun]) -> str:
     """A table of the runs' states and headline figures, and the causes of any gaps."""
-    rows, states = [], Counter[str]()
-    labels = _labels([entry.trial for entry in entries])
-    # What all runs share is said once, which keeps the table narrow.
-    shared = {k: v for k, v in labels[0].items() if all(label[k] == v for label in labels)}
-    labels = [{k: v for k, v in label.items() if k not in shared} for label in labels]
-    several = any(len(entry.trial.evaluations) > 1 for entry in entries)
-    for label, entry in zip(labels, entries, strict=True):
-        state = entry.state
-        states[state] += 1
-        for number, evaluation in enumerate(entry.trial.evaluations, 1):
-            figures = entry.record.headline(evaluation) if entry.record else {}
-            stuck = entry.record and entry.record.at_chance(figures.get("test_accuracy", 1))
-            metrics = {shown: value for name, value in figures.items() if (shown := _heading(name))}
-            which = {"evaluation": f"{number} ({evaluation.ood_fit})"} if several else {}
-            rows.append((label | which, state + (" (at chance)" if stuck else ""), metrics))
-    heading = " ".join(f"{key}={value}" for key, value in shared.items())
+    states = Counter(entry.state for entry in entries)
     lines = [
-        f"\n{heading}".rstrip(),
-        _each_run(rows) if len(rows) <= _MOST_ROWS else _over_seeds(rows),
+        f"\n{results_table(entries, terminal_width())}",
+        f"{plural(len(entries), 'run')}: " + ", ".join(f"{n} {s}" for s, n in states.items()),
+        *advice_for(entries),
     ]
-    lines.append(
-        f"{plural(len(entries), 'run')}: " + ", ".join(f"{n} {s}" for s, n in states.items())
-    )
-    lines += advice_for(entries)
     explained = causes(entries)
     lines += explained[:_MOST_FAILURES]
     if len(explained) > _MOST_FAILURES:
         lines.append(f"and {len(explained) - _MOST_FAILURES} more; the status command lists all.")
     return "\n".join(lines)
-
-
-_Row = tuple[dict[str, str], str, dict[str, float]]
-
-
-def _each_run(rows: list[_Row]) -> str:
-    return _table(
-        [
-            label | {"status": state} | {name: f"{value:.3f}" for name, value in metrics.items()}
-            for label, state, metrics in rows
-        ]
-    )
-
-
-def _over_seeds(rows: list[_Row]) -> str:
-    groups: dict[tuple[tuple[str, str], ...], list[_Row]] = {}
-    for row in rows:
-        key = tuple(item for item in row[0].items() if item[0] not in ("seed", "batch_size"))
-        groups.setdefault(key, []).append(row)
-    table = []
-    for key, members in groups.items():
-        states = ", ".join(f"{n} {state}" for state, n in Counter(m[1] for m in members).items())
-        names = dict.fromkeys(name for _, _, metrics in members for name in metrics)
-        means = {
-            name: f"{fmean(m[2][name] for m in members if name in m[2]):.3f}" for name in names
-        }
-        table.append(dict(key) | {"runs": states} | means)
-    return f"{_table(table)}\nMeans of the finished runs, over seeds and batch sizes."

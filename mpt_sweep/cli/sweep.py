@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mpt_sweep import processes
 from mpt_sweep.cli import summary
+from mpt_sweep.cli.tensorboard import prepare_tensorboard
 from mpt_sweep.errors import UserError
 from mpt_sweep.installation import code_version
 from mpt_sweep.launch.allocation import this_machine
@@ -14,10 +15,12 @@ from mpt_sweep.launch.pool import Outcome, run_trials
 from mpt_sweep.launch.slurm.site import Site, load_site
 from mpt_sweep.launch.states import free_abandoned, observe
 from mpt_sweep.planning.compose import Composed, compose, show_if_asked
+from mpt_sweep.planning.hydra_errors import refuse_plugins, unsupported
 from mpt_sweep.planning.preflight import preflight
 from mpt_sweep.planning.trials import make_trials
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
+from mpt_sweep.store.event_files import require_tensorboard
 from mpt_sweep.store.plans import announce_sweep, save_plan
 from mpt_sweep.store.reading import exists
 from mpt_sweep.store.records import Failure
@@ -53,7 +56,7 @@ def site_of(composed: Composed) -> Site | None:
     if name == "slurm":
         return load_site(settings, site_file, composed.launcher_overridden)
     if name not in ("local", "basic"):
-        raise UserError(f"hydra/launcher={choice} is not supported; choose local or slurm")
+        raise unsupported("launcher", choice)
     if site_file:
         raise UserError("site=... holds SLURM settings; add hydra/launcher=slurm to use them")
     return None
@@ -61,8 +64,11 @@ def site_of(composed: Composed) -> Site | None:
 
 def run_sweep(arguments: Sequence[str], *, prepare_only: bool = False) -> Swept:
     """Plan what the overrides ask for, and run or submit whatever of it is still to do."""
+    refuse_plugins(arguments)
     composed = compose(arguments)
     execution, site = composed.execution, site_of(composed)
+    if execution.tensorboard:
+        require_tensorboard()
     if site:
         from mpt_sweep.cli import cluster
         from mpt_sweep.launch.slurm.submit import check_ready
@@ -90,6 +96,8 @@ def run_sweep(arguments: Sequence[str], *, prepare_only: bool = False) -> Swept:
     preflight([entry.trial for entry in backlog.pending])
     if backlog.pending and not exists(execution.cache):
         raise UserError(f"{execution.cache} was moved or deleted while the sweep was starting")
+    if execution.tensorboard:
+        print(prepare_tensorboard(execution.out_dir, backlog.entries), flush=True)
     if site:
         return Swept(trials, execution, cluster.submit(trials, execution, site))
     return Swept(trials, execution, _run_here(backlog, execution))
@@ -140,5 +148,9 @@ def _run_here(backlog: Backlog, execution: Execution) -> int:
     if outcome.unfinished:
         note("Stopped. Repeat the command to carry on from the checkpoints.")
         return 128 + stop.received[0]
-    print(f"For tables and figures: python -m mpt_sweep report {shlex.quote(str(out_dir))}")
+    folder, several = shlex.quote(str(out_dir)), len(trials) > 1
+    print(f"For one run in full: python -m mpt_sweep show {folder}" + " KEY=VALUE ..." * several)
+    if several and any(trial.validation for trial in trials):
+        print(f"To choose by validation: python -m mpt_sweep best {folder}")
+    print(f"For tables and figures: python -m mpt_sweep report {folder}")
     return 1 if outcome.failures else 0

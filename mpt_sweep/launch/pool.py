@@ -12,10 +12,11 @@ from mpt_sweep import host, processes
 from mpt_sweep.launch.allocation import Allocation, Machine, allocate
 from mpt_sweep.launch.faults import DeviceHealth, FailuresAlike
 from mpt_sweep.launch.progress import Meter
-from mpt_sweep.runner.messages import Ended, Message, Pack, Progress, Verifying
+from mpt_sweep.runner.messages import Ended, EpochEnded, Message, Pack, Progress, Verifying
 from mpt_sweep.signals import StopFlag
 from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.specs.requests import Execution
+from mpt_sweep.specs.run_labels import RunLabels
 from mpt_sweep.store.claims import owner_of
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.terminal import note, plural
@@ -61,10 +62,12 @@ def run_trials(
     stop: StopFlag,
     *,
     show_tracebacks: bool = False,
+    labels: RunLabels | None = None,
 ) -> Outcome:
-    """Do the `pending` ones of a sweep's trials on this machine."""
+    """Do the `pending` ones of a sweep's trials here. Give `labels` if these are only a share."""
     allocation = allocate(trials, pending, execution, machine)
-    with Meter([trial for trial in trials if trial.name in pending]) as meter:
+    to_do = [trial for trial in trials if trial.name in pending]
+    with Meter(to_do, labels or RunLabels(trials)) as meter:
         return Pool(allocation, execution, meter, show_tracebacks).run(stop)
 
 
@@ -75,7 +78,7 @@ class Pool:
         self, allocation: Allocation, execution: Execution, meter: Meter, show_tracebacks: bool
     ) -> None:
         self._allocation, self._execution, self._meter = allocation, execution, meter
-        self._show_tracebacks = show_tracebacks
+        self._show_tracebacks, self._named = show_tracebacks, meter.labels.full
         self._queue = deque(allocation.packs)
         # Runs that another process has; each is queued again when its owner is gone.
         self._elsewhere: list[Pack] = []
@@ -192,6 +195,8 @@ class Pool:
                     for name, fraction in fractions.items():
                         self._meter.advance(name, fraction)
                         worker.fraction = max(worker.fraction, fraction)
+                case EpochEnded(name, latest):
+                    self._meter.epoch_ended(name, latest)
                 case Verifying():
                     worker.verifying = message
                 case Ended():
@@ -233,7 +238,7 @@ class Pool:
         elif ended.how != "failed" and ended.advanced:
             self._health.run_advanced(worker.device)
         if ended.how == "running":
-            note(f"{ended.name} is being run by another process; waiting for it.")
+            note(f"{self._named(ended.name)} is being run by another process; waiting for it.")
             self._elsewhere.append(alone)
         elif ended.how == "stopped" or (ended.how == "failed" and self._may_retry(worker, ended)):
             self._queue.append(alone)
@@ -251,7 +256,10 @@ class Pool:
         if ended.name in self._failed_on or not self._health.has_sound_alternative(worker.device):
             return False
         self._failed_on[ended.name] = worker.device
-        note(f"{ended.name} failed on {worker.device}, and will try another device: {ended.cause}")
+        note(
+            f"{self._named(ended.name)} failed on {worker.device}, and will try another device: "
+            f"{ended.cause}"
+        )
         return True
 
     def _conclude(self, trial: Trial, ended: Ended) -> None:
@@ -276,7 +284,7 @@ class Pool:
         except OSError:
             show = True
         if show:
-            note(f"{ended.name}: {ended.traceback or ended.cause}")
+            note(f"{self._named(ended.name)}: {ended.traceback or ended.cause}")
 
 
 def _within(pack: Pack, size: int) -> list[Pack]:

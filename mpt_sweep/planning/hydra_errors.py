@@ -1,6 +1,7 @@
 """Hydra's and OmegaConf's errors, cut down to their cause."""
 
 import re
+from collections.abc import Sequence
 
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -10,6 +11,33 @@ from mpt_sweep.planning.components import KINDS
 from mpt_sweep.planning.points import SETTINGS
 
 _KEYS = [*SETTINGS, "experiment", "model.width", "model.depth", "model.init"]
+# What to use in place of Hydra's plugins, by kind, and the choices that there are.
+_INSTEAD = {
+    "sweeper": "A sweep is a grid: give lists or ranges, as in lr=0.003,0.01,0.03 validation=0.1, "
+    "and choose with the best command.",
+    "launcher": "Choose local or slurm; hydra/launcher=slurm submits through submitit.",
+}
+_SUPPORTED = {"sweeper": ("basic",), "launcher": ("local", "slurm", "basic")}
+
+
+def unsupported(kind: str, choice: str) -> UserError:
+    """The refusal of a sweeper or launcher, with what to use instead."""
+    return UserError(f"hydra/{kind}={choice} is not supported. {_INSTEAD[kind]}")
+
+
+def refuse_plugins(arguments: Sequence[str]) -> None:
+    """Refuse another sweeper before Hydra can complain of its options, or ignore it."""
+    for argument in arguments:
+        found = re.fullmatch(r"\+*hydra([/.])(sweeper|launcher)(\._target_)?=(.*)", argument)
+        if not found or found[4].startswith("{"):
+            continue
+        sign, kind, target, choice = found.groups()
+        is_ours = choice in _SUPPORTED[kind]
+        if sign == "." and is_ours:
+            raise UserError(f"write hydra/{kind}={choice}, with a slash")
+        # A launcher of another name may be the user's own file of SLURM settings.
+        if not is_ours and (kind == "sweeper" or sign == "." or target or choice == "null"):
+            raise unsupported(kind, choice)
 
 
 def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
@@ -18,6 +46,8 @@ def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
     first = text.partition("\n")[0]
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
+        if plugin := re.match(r"hydra/(sweeper|launcher)$", group):
+            return unsupported(plugin[1], name)
         return UserError(
             f"there is no {group} named {name} (a file {name}.yaml); "
             f"choose from {', '.join(error.options)}"
@@ -42,6 +72,8 @@ def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
             hint = " A method is chosen as loss=custom loss._target_=..."
         elif "_parameters." in key:
             hint = f" To add an option, write +{key}=..."
+        elif key.startswith("hydra.sweeper."):
+            hint = f" {_INSTEAD['sweeper']}"
         elif key.startswith("hydra.launcher."):
             hint = " SLURM settings need hydra/launcher=slurm, and --cfg hydra lists them."
         return UserError(f"there is no setting named {key}.{hint}")

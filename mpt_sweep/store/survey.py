@@ -1,5 +1,6 @@
 """Every run that a results folder holds or was asked for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,23 +23,36 @@ class Survey:
     unreadable: list[str] = field(default_factory=list)
 
 
-def survey(out_dir: Path, *, with_abandoned: bool = False) -> Survey:
-    """The runs as their files show them. A file that cannot be read hides no other."""
+def survey(
+    out_dir: Path, *, with_abandoned: bool = False, name_parts: Sequence[str] = ()
+) -> Survey:
+    """The runs as their files show them. A file that cannot be read hides no other.
+
+    With `name_parts`, only the runs whose names hold them all are read, abandoned or not.
+    """
+
+    def is_wanted(name: str) -> bool:
+        return all(part in name for part in name_parts)
+
     if not patiently(out_dir.is_dir):
         raise UserError(f"{out_dir} is not a folder")
     found = Survey()
     trials = _latest_trials(out_dir, found.unreadable)
-    planned = [stored_run(out_dir, trial) for trial in trials.values()]
-    found.entries = planned if with_abandoned else _without_abandoned(planned)
-    found.abandoned = trials.keys() - {entry.trial.name for entry in found.entries}
+    planned = [stored_run(out_dir, trial) for name, trial in trials.items() if is_wanted(name)]
+    found.entries = planned if with_abandoned or name_parts else _without_abandoned(planned)
+    found.abandoned = {e.trial.name for e in planned} - {e.trial.name for e in found.entries}
     # Run folders that were copied here, or whose plan was deleted.
     with noting_unreadable(found.unreadable):
         for name in (name for name in names_in(out_dir / "runs") if name not in trials):
+            if not is_wanted(name):
+                continue
             folder = RunFolder.of(out_dir, name)
             with noting_unreadable(found.unreadable):
                 if record := folder.read_record():
                     trial = Trial(run=record.run, evaluations=record.evaluations[-1:])
                     found.entries.append(StoredRun(trial, folder, record))
+    if name_parts and not found.entries and not found.unreadable:
+        raise UserError(f"no run in {out_dir} has {' and '.join(name_parts)} in its name")
     if not found.entries:
         raise UserError(
             found.unreadable[0]

@@ -19,6 +19,7 @@ template: |
   python -m mpt_sweep prepare [overrides]      get and check the data that a sweep needs
   python -m mpt_sweep check [site=site.yaml]   which ways of training work here, and how fast
   python -m mpt_sweep status DIR               count runs by state, with causes of failure
+  python -m mpt_sweep show DIR [lr=0.1 ...]    one run: its settings, curves so far and results
   python -m mpt_sweep cancel DIR               end the sweep's SLURM jobs
   python -m mpt_sweep forget DIR               stop counting runs that are no longer wanted
   python -m mpt_sweep report DIR [DIR ...]     tables, figures, verdicts and one HTML page

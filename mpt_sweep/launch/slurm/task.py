@@ -13,6 +13,7 @@ from mpt_sweep.launch.pool import run_trials
 from mpt_sweep.launch.slurm import queue
 from mpt_sweep.launch.slurm.submissions import GAVE_UP, MOVED, Submission
 from mpt_sweep.launch.states import free_abandoned
+from mpt_sweep.specs.run_labels import RunLabels
 from mpt_sweep.store.folders import LOG_VARIABLE
 from mpt_sweep.store.reading import exists, read_bytes
 from mpt_sweep.store.states import Backlog
@@ -37,7 +38,7 @@ def run_task(folder: str, array: int, index: int) -> None:
             raise TaskFailed(f"{folder} was withdrawn")
         everything = manifest.plan.trials()
         trials = [everything[at] for at in manifest.arrays[array][index]]
-        execution = manifest.execution
+        execution, labels = manifest.execution, RunLabels(everything)
         backlog = Backlog(execution.out_dir, trials, submission.folder.name)
         failed, pending = backlog.given_up, {entry.trial.name for entry in backlog.pending}
         note(f"{plural(len(trials), 'run')} in this task, {len(pending)} to do.")
@@ -45,7 +46,9 @@ def run_task(folder: str, array: int, index: int) -> None:
             free_abandoned(execution.out_dir, backlog.pending, (submission.job_name(array), index))
             expects_gpu = bool(os.environ.get("SLURM_GPUS_ON_NODE"))
             machine = this_machine(execution.device, trials, expects_gpu=expects_gpu)
-            outcome = run_trials(trials, pending, execution, machine, stop, show_tracebacks=True)
+            outcome = run_trials(
+                trials, pending, execution, machine, stop, show_tracebacks=True, labels=labels
+            )
             failed |= outcome.failures.keys()
             if stop() and stop.moved:
                 note(f"{MOVED}: {folder}")
@@ -57,7 +60,8 @@ def run_task(folder: str, array: int, index: int) -> None:
                 _carry_on_later(environment.job_id, stalls, outcome.advanced)
                 raise SystemExit(1)
     if failed:
-        raise TaskFailed(f"{plural(len(failed), 'run')} failed: {', '.join(sorted(failed))}")
+        names = ", ".join(map(labels.full, sorted(failed)))
+        raise TaskFailed(f"{plural(len(failed), 'run')} failed: {names}")
 
 
 def _carry_on_later(job_id: str, stalls: Path, advanced: bool) -> None:
