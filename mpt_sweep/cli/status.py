@@ -134,14 +134,13 @@ def _latest(run: StoredRun) -> dict[str, Any]:
 
 def _running(runs: Sequence[StoredRun], labels: RunLabels) -> list[str]:
     running = [run for run in runs if run.state == "running"]
-    rows = [
-        [
-            labels.short(run.trial.name),
-            f"{_fraction(run):.0%}",
-            summary.how_far(run, curves_so_far(run.folder)),
-        ]
-        for run in running[:_MOST_RUNNING]
-    ]
+    rows = []
+    for run in running[:_MOST_RUNNING]:
+        curves = curves_so_far(run.folder)
+        # The curves may be a few seconds fresher than the owner's own account.
+        trained = curves.epochs / max(1, run.trial.run.settings.epochs)
+        done = max(_fraction(run), trained * cost.training_share(run.trial))
+        rows.append([labels.short(run.trial.name), f"{done:.0%}", summary.how_far(run, curves)])
     more = [f"and {len(running) - len(rows)} more"] * (len(running) > len(rows))
     return [columns(["running", "done", "latest"], rows), *more, ""] if rows else []
 

@@ -76,7 +76,7 @@ class Meter:
         shown = list(self._latest.items())[:_MOST_RUNS_SHOWN]
         runs = [f"  {self.labels.short(name)}: {latest}" for name, latest in shown]
         if self._live:
-            self._live.update(Group(self._bar, *map(Text, runs)))
+            self._live.update(Group(self._bar, *map(Text, runs)), refresh=bool(event))
             if event:
                 self._live.console.print(event, markup=False, highlight=False, soft_wrap=True)
         elif event or now - self._printed > _QUIET_SECONDS:
