@@ -2,7 +2,7 @@ defaults:
   - _self_
   - model: crelu
   - loss: joint_ce
-  - prior: uniform
+  - prior: auto
   - dataset: digits
   - detector: none
   - measurement: none
@@ -14,7 +14,8 @@ defaults:
 alpha: 4
 batch_size: 64
 seed: 0
-epochs: 150
+epochs: 150         # 0 only measures the weights
+weights: null       # a run's folder or a file of weights, to start from
 optimizer: sgd      # or adamw
 lr: 0.01
 momentum: 0.9
@@ -24,7 +25,8 @@ warmup: 0           # steps or, below 1, a share of all the steps
 clip: 0             # the largest norm of the gradient; 0 for no limit
 crop: 0             # pixels of padding before a random crop
 flip: false
-prior_ratio: 1      # prior images per real image, for the joint losses
+input_noise: 0      # the standard deviation of Gaussian noise on the training images
+prior_ratio: 1      # prior images per real image, for the losses that use them
 precision: auto     # bf16 where the hardware has it; or bf16, fp32
 validation: auto    # the data's own split, if any; or a share of each class to hold out; 0 for none
 
@@ -53,6 +55,8 @@ checkpoint_seconds: 60
 same_code: false    # true, or a hash: an edit to your own code changes nothing
 tensorboard: false  # true writes curves and figures for out_dir/tensorboard
 dry_run: false
+
+grids: {}  # for an experiment that is several grids, as table4 is
 
 hydra:
   job:

@@ -9,8 +9,8 @@ from mpt_sweep.models.entry import Network
 from mpt_sweep.models.networks.pretrained import Pretrained, may_share_features
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial
-from mpt_sweep.specs.runs import Run, Training
-from mpt_sweep.training.entry import MethodEntry
+from mpt_sweep.specs.runs import UNIFORM_PRIOR, Run, Training
+from mpt_sweep.training.entry import MethodEntry, PriorEntry
 
 # FLOP/s of one core on the paper's network; docs/speed.md has the measurements.
 _BFLOAT16_RATE, _AVX512_RATE, _AVX2_RATE = 4e11, 1.2e11, 7e10
@@ -23,6 +23,11 @@ _STAND_IN = Component(name="resnet18")
 def _network(settings: Training) -> Network:
     """A user's model is guessed to cost as much as ResNet-18."""
     return Network.of(_STAND_IN if settings.model.target else settings.model)
+
+
+def _prior(settings: Training) -> PriorEntry:
+    """A user's prior is guessed to cost nothing."""
+    return PriorEntry.of(UNIFORM_PRIOR if settings.prior.target else settings.prior)
 
 
 def images_per_example(settings: Training) -> float:
@@ -43,9 +48,11 @@ def steps(run: Run) -> int:
 
 
 def training_flops(run: Run) -> float:
-    """With a step counted as three forward passes over all its images."""
-    images = run.settings.epochs * run.train.count * images_per_example(run.settings)
-    return 3 * forward_flops(run) * images
+    """With a step counted as three forward passes over all its images, and those of its prior."""
+    settings, prior = run.settings, _prior(run.settings)
+    images = images_per_example(settings)
+    passes = 3 * images + (images - 1) * prior.passes()
+    return forward_flops(run) * passes * settings.epochs * run.train.count
 
 
 def evaluation_flops(trial: Trial) -> float:
@@ -120,7 +127,8 @@ def step_bytes(run: Run) -> float:
     rows = min(run.settings.batch_size, run.train.count) * images_per_example(run.settings)
     if may_share_features(run.settings):
         return 4 * 4 * Pretrained.of(run.settings.model).features * rows
-    return 4 * _network(run.settings).activations(run.train) * rows
+    kept = _prior(run.settings).state_bytes(run.train)
+    return 4 * _network(run.settings).activations(run.train) * rows + kept
 
 
 def data_bytes(trial: Trial) -> int:

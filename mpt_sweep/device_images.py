@@ -24,8 +24,8 @@ class DeviceImages:
     pixels: Tensor  # uint8, N × H × W × 3
     labels: Tensor
     class_names: tuple[str, ...]
-    # With features: those of prior images, to draw from.
-    prior_features: Tensor | None = None
+    # Prior images to draw from, in the same form, if they are not made as training goes.
+    prior_pixels: Tensor | None = None
 
     @property
     def are_features(self) -> bool:

@@ -14,10 +14,13 @@ from torch.nn import functional
 __all__ = [
     "conditional_ce",
     "cross_entropy",
+    "energy_margin",
+    "jem",
     "joint_ce",
     "joint_intersection",
     "label_smoothing",
     "logit_norm",
+    "outlier_exposure",
 ]
 
 
@@ -64,6 +67,45 @@ def logit_norm(logits: Tensor, labels: Tensor, temperature: float = 0.04) -> Ten
     """Cross entropy of f / (temperature · ‖f‖₂) (Wei et al., 2022)."""
     unit = functional.normalize(_widen(logits), dim=1, eps=1e-7)
     return functional.cross_entropy(unit / temperature, labels.long())
+
+
+def outlier_exposure(
+    logits: Tensor, labels: Tensor, prior_logits: Tensor, weight: float = 0.5
+) -> Tensor:
+    """Cross entropy + weight · the outliers' cross entropy to the uniform label.
+
+    Each term is a mean over its own images (Hendrycks et al., 2019).
+    """
+    return cross_entropy(logits, labels) - weight * _widen(prior_logits).log_softmax(dim=1).mean()
+
+
+def energy_margin(
+    logits: Tensor,
+    labels: Tensor,
+    prior_logits: Tensor,
+    weight: float = 0.1,
+    margin_in: float = -23,
+    margin_out: float = -5,
+) -> Tensor:
+    """Cross entropy + weight · (mean relu(E − margin_in)² + mean relu(margin_out − E′)²).
+
+    E = −LSE(f) is a real image's energy, and E′ an outlier's (Liu et al., 2020).
+    """
+    above = (_energy(logits) - margin_in).relu().square().mean()
+    below = (margin_out - _energy(prior_logits)).relu().square().mean()
+    return cross_entropy(logits, labels) + weight * (above + below)
+
+
+def jem(logits: Tensor, labels: Tensor, prior_logits: Tensor) -> Tensor:
+    """Cross entropy + mean E − mean E′, with E = −LSE(f) (Grathwohl et al., 2020).
+
+    If E′ is the energy of the network's own samples, its gradient is that of −log p(x, y).
+    """
+    return cross_entropy(logits, labels) + _energy(logits).mean() - _energy(prior_logits).mean()
+
+
+def _energy(logits: Tensor) -> Tensor:
+    return -_widen(logits).logsumexp(dim=1)
 
 
 def _normaliser_and_targets(

@@ -16,6 +16,7 @@ from mpt_sweep.planning.components import parse_component
 from mpt_sweep.training.accelerate import WARM_UP_STEPS, Acceleration
 from mpt_sweep.training.batches import Batches
 from mpt_sweep.training.entry import MethodEntry, PriorEntry
+from mpt_sweep.training.method import Forward
 from mpt_sweep.training.trainer import Trainer
 from sabotage import taped
 from samples import digits, finish, image_set, on_device, training, trial
@@ -30,7 +31,7 @@ def plain_forward(weights, images):
 
 
 def batches_of(data, settings):
-    return Batches(data, settings, nn.Identity(), with_prior=True)
+    return Batches(data, settings, Forward(nn.Identity(), False, False), with_prior=True)
 
 
 def images_at(batches, step):
@@ -184,8 +185,11 @@ def test_every_entry_has_a_config_file_with_its_defaults():
     for base in (Network, MethodEntry, PriorEntry, DetectorEntry):
         for name, entry in base.builtins().items():
             written = yaml.safe_load((CONF_DIR / base.kind / f"{name}.yaml").read_text())
+            written = written.get(base.kind, written)  # one with a recipe is in the global package
             written.pop("defaults", None)
-            defaults = entry().model_dump(exclude={"fingerprint", "arguments", *entry.measured})
+            required = {key: value for key, value in written.items() if value == "???"}
+            unwritten = {"fingerprint", "arguments", "input_mean", "input_std", *entry.measured}
+            defaults = entry(**required).model_dump(exclude=unwritten)
             # Stored runs without a head have the linear one, but new runs should not.
             head = {"head": "layer_norm"} if "head" in defaults else {}
             assert written == {"name": name} | defaults | head

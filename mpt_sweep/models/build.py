@@ -10,6 +10,7 @@ from mpt_sweep import streams
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.entry import Network
 from mpt_sweep.models.heads import split_at_last_layer, with_head
+from mpt_sweep.models.input_scale import rescale_inputs
 from mpt_sweep.models.networks.pretrained import Pretrained
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
@@ -39,6 +40,7 @@ def build_model(
         options = dict(model.options)
         # Any other value is meant for the factory.
         head = options.pop("head") if options.get("head") == "layer_norm" else None
+        scale = options.pop("input_mean", None), options.pop("input_std", None)
         network = factory(**given | options)
         if not isinstance(network, nn.Module):
             raise UserError(f"{model.target} gave a {type(network).__name__}, not an nn.Module")
@@ -48,6 +50,7 @@ def build_model(
                 network.eval()(torch.zeros(2, 3, *size))
         if head:
             network = with_head(*split_at_last_layer(network, torch.zeros(2, 3, *size)), head)
+        rescale_inputs(network, *scale)
         # Called although it may have nothing to switch, since a model can override it.
         network.train()
         for module in resting:

@@ -36,6 +36,10 @@ class Network(Entry):
         """Those weights of a network that it built which learn at only a share of the rate."""
         return {}
 
+    def own_name(self, name: str) -> str:
+        """What it calls the tensor that has this name in the library that it comes from."""
+        return name
+
     def forward_flops(self, images: ImageSet) -> float:
         """The arithmetic of a forward pass over one of these images."""
         raise NotImplementedError

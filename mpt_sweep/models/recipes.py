@@ -63,6 +63,11 @@ def fine_tuning(train: ImageSet, optimizer: str | None) -> Recipe:
     return _shared(train, 3) | update
 
 
+def continued(recipe: Recipe) -> Recipe:
+    """The same for weights that are trained already."""
+    return recipe | {"lr": recipe["lr"] / 10, "epochs": max(1, recipe["epochs"] // 3)}
+
+
 def backbone_share(has_batch_norm: bool) -> float:
     """The share of `lr` for a backbone. One that suits a ResNet undoes a transformer's weights."""
     return 0.3 if has_batch_norm else 0.003

@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -62,7 +61,7 @@ def fetch(source: str, size: tuple[int, int], cache: Cache) -> dict[str, Any]:
     from torch.utils.flop_counter import FlopCounterMode
 
     from mpt_sweep.models.encoder import Encoder
-    from mpt_sweep.runner.tensors import write_tensors
+    from mpt_sweep.runner.backbone import keep_in_cache
 
     published, arguments = _load(source, size)
     config = published.pretrained_cfg
@@ -84,10 +83,7 @@ def fetch(source: str, size: tuple[int, int], cache: Cache) -> dict[str, Any]:
     if features.dim() != 2 or not torch.allclose(features, expected, rtol=1e-2, atol=1e-2):
         raise UserError(f"{name} cannot be built again from its name; bring it as model=custom")
 
-    weights = encoder.state_dict(prefix=f"{ENCODER}.")
-    unnamed = cache.backbone(f".{secrets.token_hex(4)}")
-    fingerprint = write_tensors(unnamed, weights)[:16]
-    unnamed.replace(cache.backbone(fingerprint))
+    fingerprint = keep_in_cache(cache, encoder.state_dict(prefix=f"{ENCODER}."))
     pixels, parameters = size[0] * size[1], sum(each.numel() for each in encoder.parameters())
     return {
         "backbone": name,

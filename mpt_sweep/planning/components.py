@@ -25,7 +25,7 @@ _ENTRIES: dict[str, type[Entry]] = {
     each.kind: each for each in (Network, MethodEntry, PriorEntry, DetectorEntry, MeasurementEntry)
 }
 # Choices that add nothing to what every run gets.
-NOTHING_MORE = {"detector": ("none", *LOGIT_SCORES), "measurement": ("none",)}
+NOTHING_MORE = {"detector": ("none", *LOGIT_SCORES), "measurement": ("none",), "prior": ("auto",)}
 # They steer hydra.utils.instantiate, which is not used: targets get plain keyword arguments.
 _HYDRA_SWITCHES = ("_partial_", "_convert_", "_recursive_")
 

@@ -4,9 +4,10 @@ import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -134,11 +135,16 @@ def compose(arguments: Sequence[str]) -> Composed:
         overrides = OverridesParser.create(config_loader=loader).parse_overrides(flags.overrides)
         master = loader.load_configuration(
             flags.config_name or "config",
-            [_first_if_group(each, loader) for each in overrides],
+            [
+                line
+                for each in overrides
+                for line in grid.in_full(_first_if_group(each, loader), loader)
+            ],
             RunMode.MULTIRUN,
         )
         typed = [str(each.input_line) for each in overrides if not each.is_hydra_override()]
-        points, execution = parse_points(grid.expand(master, loader, _axes(master) + typed))
+        grids = (grid.expand(master, loader, axes + typed) for axes in _grids(master))
+        points, execution = parse_points(chain.from_iterable(grids))
         launcher = OmegaConf.to_container(master.hydra.launcher, resolve=True)
         assert isinstance(launcher, dict)
         overridden = (
@@ -163,9 +169,13 @@ def _first_if_group(override: Override, loader: ConfigLoaderImpl) -> str:
     return str(override.input_line)
 
 
-def _axes(master: DictConfig) -> list[str]:
-    """Those of the experiment, as overrides."""
+def _grids(master: DictConfig) -> list[list[str]]:
+    """The axes of each of the experiment's grids, as overrides. Most have one grid."""
     if (choice := master.hydra.runtime.choices["hydra/sweeper"]) != "basic":
         raise UserError(f"hydra/sweeper={choice} is not supported; give lists, as in lr=0.01,0.1")
-    axes = master.hydra.sweeper.params or {}
-    return [quote_override(f"{key}={value}") for key, value in axes.items()]
+    shared, grids = master.hydra.sweeper.params or {}, master.get("grids") or {"": {}}
+    is_sound = isinstance(grids, Mapping) and all(isinstance(g, Mapping) for g in grids.values())
+    if not is_sound or any(OmegaConf.is_config(v) for g in grids.values() for v in g.values()):
+        raise UserError("under grids, each grid has a name, and under it lines like lr: 0.01,0.1")
+    lines = ([*shared.items(), *own.items()] for own in grids.values())
+    return [[quote_override(f"{key}={value}") for key, value in axes] for axes in lines]

@@ -46,7 +46,9 @@ def expand(master: DictConfig, loader: ConfigLoader, lines: list[str]) -> Iterat
         options[:1] if plain else options for options, plain in zip(choices, in_place, strict=True)
     )
     for chosen in itertools.product(*composed):
-        config = loader.load_sweep_config(master, list(chosen))
+        config = loader.load_sweep_config(
+            master, [each for line in chosen for each in in_full(line, loader)]
+        )
         HydraConfig.instance().set_config(config)  # for ${hydra:...}
         job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         first = _resolved(job)
@@ -60,6 +62,14 @@ def expand(master: DictConfig, loader: ConfigLoader, lines: list[str]) -> Iterat
             for key, value in zip(keys, point, strict=True):
                 plain = _with_value(plain, key, value)
             yield plain
+
+
+def in_full(line: str, loader: ConfigLoader) -> list[str]:
+    """The overrides that a line stands for: `prior=` may name a set of images as well as a file."""
+    key, _, value = line.partition("=")
+    if key != "prior" or value.strip("'\"") in loader.get_group_options(key):
+        return [line]
+    return ["prior=set", f"prior.images={value}"]
 
 
 def _resolved(job: DictConfig) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,12 +16,18 @@ from mpt_sweep.planning.components import KINDS, NOTHING_MORE, CodeVersions, par
 from mpt_sweep.specs import user_code
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import ChosenMeasurement
-from mpt_sweep.specs.requests import DataRequest, Execution
+from mpt_sweep.specs.requests import DataRequest, Execution, absolute
 from mpt_sweep.specs.runs import UNIFORM_PRIOR, Training
 from mpt_sweep.terminal import note
 from mpt_sweep.training.entry import MethodEntry
 
-SETTINGS = {*Training.model_fields, *DataRequest.model_fields, *Execution.model_fields, *KINDS}
+SETTINGS = {
+    *Training.model_fields,
+    *DataRequest.model_fields,
+    *Execution.model_fields,
+    *KINDS,
+    "grids",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Point:
     measurements: tuple[ChosenMeasurement, ...]
     # The settings that were `auto`. They hold the paper's values until the data is known.
     automatic: tuple[str, ...] = ()
+    # The run or file that `weights=` names.
+    weights: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class _Loss:
     component: Component
     takes_alpha: bool
     may_use_prior: bool
+    needs_prior: bool = False
+    usual_prior: Component = UNIFORM_PRIOR
 
 
 def parse_points(configs: Iterable[dict[str, Any]]) -> tuple[list[Point], Execution]:
@@ -57,6 +68,12 @@ def parse_points(configs: Iterable[dict[str, Any]]) -> tuple[list[Point], Execut
             f"{', '.join(sorted(without))}: α has no effect, so these runs are listed under α = 1."
         )
     return points, next(iter(parser.executions.values()))
+
+
+def _weights_path(value: object) -> Path | None:
+    if value is not None and not (isinstance(value, str) and value):
+        raise UserError(f"weights={value}: must be a path; to sweep it, leave out the brackets")
+    return None if value is None else absolute(Path(value))
 
 
 class _Parser:
@@ -89,14 +106,20 @@ class _Parser:
         data, loss = self._request(fields(DataRequest), model), self._loss(config.get("loss"))
         parts = {"dataset": dataset_name(data.dataset), "model": model, "loss": loss.component}
         # Copies of one run under settings that it ignores would pass for independent results.
-        parts["prior"] = prior if loss.may_use_prior else UNIFORM_PRIOR
+        is_chosen = loss.may_use_prior and prior.name not in NOTHING_MORE["prior"]
+        parts["prior"] = prior if is_chosen else loss.usual_prior
         automatic = {key: value for key, value in PAPER.items() if config.get(key) == "auto"}
-        settings = Training(**fields(Training) | automatic | parts)
+        settings = Training(**fields(Training) | automatic | parts | {"weights": None})
         if not loss.takes_alpha:
             settings = settings.but(alpha=1)
+        if loss.needs_prior and not settings.prior_ratio:
+            raise UserError(f"loss={loss.component.name} needs prior images, but prior_ratio is 0")
+        weights = _weights_path(config.get("weights"))
+        if not settings.epochs and weights is None:
+            raise UserError("epochs=0 measures given weights; name them, as in weights=model.pt")
         detectors = () if detector.name in NOTHING_MORE["detector"] else (detector,)
         measurements = () if measurement.name in NOTHING_MORE["measurement"] else (measurement,)
-        return Point(settings, data, detectors, measurements, tuple(automatic))
+        return Point(settings, data, detectors, measurements, tuple(automatic), weights)
 
     def _request(self, fields: dict[str, Any], model: Component) -> DataRequest:
         side = None if model.target else Network.named(model.name).usual_side
@@ -129,7 +152,8 @@ class _Parser:
 
     def _builtin_loss(self, node: object) -> _Loss:
         entry = MethodEntry.of(loss := self._component("loss", node))
-        return _Loss(loss, entry.takes_alpha, entry.uses_prior)
+        usual_prior = self._component("prior", {"name": entry.usual_prior})
+        return _Loss(loss, entry.takes_alpha, entry.uses_prior, entry.needs_prior, usual_prior)
 
     def _own_loss(self, node: dict[str, Any]) -> _Loss:
         said = node.get("takes_alpha")

@@ -70,7 +70,7 @@ def try_out(trials: Sequence[Trial]) -> None:
 
     from mpt_sweep.evaluation.evaluator import build_measurement
     from mpt_sweep.models.build import build_model
-    from mpt_sweep.training.build import build_method, build_prior
+    from mpt_sweep.training.build import PriorSetting, build_method, build_prior
     from mpt_sweep.training.method import Forward, LossOnLogits, MethodWithShortcut
 
     # Before any of it is imported, and has changed sys.path.
@@ -82,10 +82,12 @@ def try_out(trials: Sequence[Trial]) -> None:
             model = build_model(settings.model, train.classes, settings.seed, train.size)
         with _blaming(f"loss {settings.loss.name} cannot be called"):
             method = build_method(settings, model, train.classes)
-        with _blaming(f"prior {settings.prior.name} cannot be called"):
-            build_prior(settings.prior, settings.seed, model, torch.Generator())
+        forward = Forward(model, bfloat16=False, may_have_batch_norm=True)
+        if settings.prior.target:
+            with _blaming(f"prior {settings.prior.name} cannot be called"):
+                known = (settings.seed, settings.alpha, train.size)
+                build_prior(settings.prior, PriorSetting(forward, torch.Generator(), *known))
         with _blaming(f"model {name} fails in training on {train.height}×{train.width} images"):
-            forward = Forward(model, bfloat16=False, may_have_batch_norm=True)
             outputs = forward.with_prior(sample, -sample if method.uses_prior else None)[0]
             if isinstance(method, LossOnLogits | MethodWithShortcut):
                 _check_logits(f"in training, model {name}", outputs, train.classes)

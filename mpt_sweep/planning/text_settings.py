@@ -6,7 +6,7 @@ from typing import Any
 _TEXT_KEY = re.compile(
     r"(out_dir|data_dir|cache_dir|site|same_code|ood(\.[\w-]+)?|extra_ood|validation_ood|shifted"
     r"|dataset\.(path|test_path|validation_path|image_dir|label_column|name|ood)"
-    r"|model\.backbone"
+    r"|model\.backbone|prior|prior\.images|weights"
     r"|(model|loss|prior|detector|measurement)\.name"
     r"|hydra\.launcher\.(partition|account|qos|constraint|gres|setup)"
     r"|hydra\.launcher\.\w+_parameters\.[\w-]+)"
@@ -65,7 +65,7 @@ def as_written(key: str, parsed: Any, written: Any) -> Any:
     """A config file's node, with text as in `written`, the same node read as nothing but text."""
     if isinstance(parsed, dict) and isinstance(written, dict):
         # An experiment's sweep holds overrides, so its keys start again from the top.
-        prefix = "" if key in ("", "hydra.sweeper.params") else f"{key}."
+        prefix = "" if re.fullmatch(r"|hydra\.sweeper\.params|grids\.[^.]+", key) else f"{key}."
         return {k: as_written(f"{prefix}{k}", v, written.get(k)) for k, v in parsed.items()}
     if isinstance(parsed, list) and isinstance(written, list):
         return [as_written(key, *pair) for pair in zip(parsed, written, strict=True)]

@@ -1,19 +1,23 @@
 """Joins the points of a grid to their data."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.prepare import Preparer, check_names
 from mpt_sweep.models.entry import Network
 from mpt_sweep.models.networks.pretrained import pretrained_entry
-from mpt_sweep.models.recipes import from_scratch
+from mpt_sweep.models.recipes import continued, from_scratch
 from mpt_sweep.planning.backbones import fetched
 from mpt_sweep.planning.points import Point
-from mpt_sweep.planning.sets import expected_sets, prepare_sets
+from mpt_sweep.planning.sets import expected_sets, prepare_sets, prior_set
+from mpt_sweep.planning.weights import Starts
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial, merge_evaluations
 from mpt_sweep.specs.requests import Execution
-from mpt_sweep.specs.runs import ImageSet, Run, Training
+from mpt_sweep.specs.runs import OUTLIER_PRIOR, ImageSet, Run, Training
+from mpt_sweep.training.entry import PriorEntry
+from mpt_sweep.training.priors.outliers import Outliers
 
 
 def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Trial], list[str]]:
@@ -30,13 +34,28 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
 
     trials: dict[object, Trial] = {}
     backbones: dict[object, Component] = {}
+    starts = Starts(preparer.cache, preparer.notes)
+    outliers_of = cache(lambda request, entry: prior_set(request, sets[request], entry, preparer))
     for point in points:
         found = sets[point.data]
         settings = _settled(point, found.splits.train, preparer.cache, backbones)
         evaluation = found.evaluation(point)
         for images in (found.splits.train, *evaluation.image_sets):
             _check_fits(settings, images)
-        run = Run(settings=settings, train=found.splits.train)
+        outliers = None
+        if settings.prior.name == OUTLIER_PRIOR:
+            outliers = outliers_of(point.data, settings.prior.options["images"])
+            prior = Outliers(images=outliers.name, fingerprint=outliers.fingerprint)
+            settings = settings.but(prior=prior.component())
+        if point.weights:
+            settings = starts.started(settings, point.weights, found.splits.train, evaluation)
+        run = Run(
+            settings=settings,
+            train=found.splits.train,
+            outliers=outliers if settings.epochs else None,
+        )
+        if settings.prior.target is None:
+            PriorEntry.of(settings.prior).check_fits(run)
         # A stand-in has no fingerprint to set its run's name apart.
         identity = run.name if run.train.fingerprint else (run.name, run.train)
         earlier = trials[identity].evaluations if identity in trials else ()
@@ -56,6 +75,7 @@ def _settled(
     if point.automatic:
         recipe = from_scratch if settings.model.target else Network.of(settings.model).recipe
         values = recipe(train, None if "optimizer" in point.automatic else settings.optimizer)
+        values = continued(values) if point.weights else values
         changes |= {name: values[name] for name in point.automatic}
     return settings.but(**changes) if changes else settings
 

@@ -149,7 +149,7 @@ class Attempt:
     def _train(self) -> Generator[None, None, tuple[Record, nn.Module]]:
         run, features = self.trial.run, self._features
         load = features.load if features else self._device.load
-        data = features.with_prior(run.train) if features else load(run.train)
+        data = features.with_prior(run.train) if features else self._device.training_data(run)
         validation = load(self.trial.validation) if self.trial.validation else None
         started, acceleration = time.monotonic(), self._device.acceleration(run, data)
         trainer = Trainer(run.settings, data, acceleration, validation)

@@ -1,5 +1,6 @@
-"""A pretrained backbone's weights: in the cache, and in the folder of a run that kept it frozen."""
+"""Weights that a run starts from: in the cache, and beside a run that kept its backbone frozen."""
 
+import secrets
 from pathlib import Path
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from mpt_sweep import atomic
 from mpt_sweep.data.cache import Cache
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.networks.pretrained import ENCODER, pretrained_entry
-from mpt_sweep.runner.tensors import read_tensors, read_weights
+from mpt_sweep.runner.tensors import read_tensors, read_weights, write_tensors
 from mpt_sweep.specs.runs import Training
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.reading import Unreadable, exists, read_bytes
@@ -23,17 +24,25 @@ def _read(path: Path, fingerprint: str) -> dict[str, Tensor]:
     except FileNotFoundError:
         raise Unreadable(f"{path} is missing") from None
     if not (file.checksum or "").startswith(fingerprint):
-        raise Unreadable(f"{path} is not the backbone that this run was trained on")
+        raise Unreadable(f"{path} does not hold the weights that this run starts from")
     return file.tensors
+
+
+def keep_in_cache(cache: Cache, weights: dict[str, Tensor]) -> str:
+    """Store weights under their fingerprint, and return that."""
+    unnamed = cache.backbone(f".{secrets.token_hex(4)}")
+    fingerprint = write_tensors(unnamed, weights)[:16]
+    unnamed.replace(cache.backbone(fingerprint))
+    return fingerprint
 
 
 def starting_weights(settings: Training, cache: Cache) -> dict[str, Tensor]:
     """Those of the run's weights that do not start at random."""
-    if (entry := pretrained_entry(settings)) is None:
+    if (source := settings.weights or pretrained_entry(settings)) is None:
         return {}
-    path = cache.backbone(entry.fingerprint)
+    path = cache.backbone(source.fingerprint)
     try:
-        return _read(path, entry.fingerprint)
+        return _read(path, source.fingerprint)
     except Unreadable as error:
         path.unlink(missing_ok=True)
         raise UserError(f"{error}; repeat the command to fetch it again") from None

@@ -69,6 +69,11 @@ class WorkerDevice:
         cache, place = Cache(self.execution.cache), torch.device("cpu") if on_host else self.device
         return self.keep(images, str(place), lambda: DeviceImages.of(cache.load(images), place))
 
+    def training_data(self, run: Run) -> DeviceImages:
+        """The run's training set, with its outliers if it has any."""
+        outliers = self.load(run.outliers).pixels if run.outliers else None
+        return replace(self.load(run.train), prior_pixels=outliers)
+
     def keep(self, images: ImageSet, form: str, make: Callable[[], DeviceImages]) -> DeviceImages:
         """What `make` gives, which is called again only after a pack that did not need the set."""
         if (key := (images.fingerprint, form)) not in self._loaded:
@@ -94,7 +99,7 @@ class WorkerDevice:
         chosen = Acceleration(
             bfloat16=self.uses_bfloat16(run),
             shortcuts=built_in and precision != "fp32",
-            compile=built_in and compiles and "compile" not in given_up,
+            compile=built_in and compiles and run.settings.epochs > 0 and "compile" not in given_up,
             capture=accelerate.CAPTURES.get(kind) if built_in and captures else None,
         )
         self.verify(run, data, replace(chosen, shortcuts=False))

@@ -88,11 +88,13 @@ class SharedFeatures:
             inputs = Inputs(lambda: piece, torch.channels_last, noise, size=self._batch)
             return iter(replace(inputs, first=rows.start)), data.class_names
 
-        bfloat16 = self._bfloat16 and images.split == "train"
+        bfloat16 = self._bfloat16 and images in self._run.image_sets
         return self._kept(images, f"{images.fingerprint}-noise{noise!r}", bfloat16, source)
 
     def with_prior(self, images: ImageSet) -> DeviceImages:
-        """The training set's features, with those of uniform images of its size."""
+        """The training set's features, with those of its outliers or else of uniform images."""
+        if outliers := self._run.outliers:
+            return replace(self.load(images), prior_pixels=self.load(outliers).pixels)
 
         def source(rows: slice) -> _Batches:
             random = torch.Generator().manual_seed(streams.torch_seed("frozen prior", rows.start))
@@ -102,7 +104,7 @@ class SharedFeatures:
 
         name, count = f"prior-{images.height}x{images.width}", PRIOR_IMAGES
         prior = self._kept(images.but(count=count), name, self._bfloat16, source)
-        return replace(self.load(images), prior_features=prior.pixels)
+        return replace(self.load(images), prior_pixels=prior.pixels)
 
     @property
     def _batch(self) -> int:

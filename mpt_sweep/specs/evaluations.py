@@ -234,7 +234,7 @@ class Trial(Spec):
     @property
     def image_sets(self) -> list[ImageSet]:
         evaluated = (images for each in self.evaluations for images in each.image_sets)
-        return list(dict.fromkeys((self.run.train, *evaluated)))
+        return list(dict.fromkeys((*self.run.image_sets, *evaluated)))
 
     @property
     def validation(self) -> ImageSet | None:

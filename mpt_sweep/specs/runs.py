@@ -1,5 +1,6 @@
 """A run: all that decides a set of weights."""
 
+import math
 import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -18,10 +19,23 @@ DEMO_NOTICE = "digits is the quick demo (8×8 images, a small network), not the 
 
 
 UNIFORM_PRIOR = Component(name="uniform")
+OUTLIER_PRIOR = "set"
 
 
 def _off_is_zero(value: Any) -> Any:
     return 0 if value is None or value is False else value
+
+
+class StartingWeights(Spec):
+    """What `weights=` names. Only the fingerprint, which names its cache file, is hashed."""
+
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
+    name: Line
+    # The sets of outliers that it was trained on, as far as its runs say.
+    outliers: tuple[Line, ...] = ()
+
+    def identity(self) -> dict[str, Any]:
+        return {"fingerprint": self.fingerprint}
 
 
 class Training(Spec):
@@ -33,7 +47,7 @@ class Training(Spec):
     batch_size: Annotated[Integer, Field(ge=1, le=65_536)]
     seed: Annotated[Integer, Field(ge=0, lt=2**63)]
     model: Component
-    epochs: Annotated[Integer, Field(ge=1, le=100_000)]
+    epochs: Annotated[Integer, Field(ge=0, le=100_000)]
     lr: Annotated[Real, Field(gt=0)]
     momentum: Annotated[Real, Field(ge=0, lt=1)]
     weight_decay: Annotated[Real, Field(ge=0)]
@@ -47,6 +61,9 @@ class Training(Spec):
     warmup: Annotated[Real, Field(ge=0), BeforeValidator(_off_is_zero)] = 0
     clip: Annotated[Real, Field(ge=0), BeforeValidator(_off_is_zero)] = 0
     prior: Component = UNIFORM_PRIOR
+    # The standard deviation of Gaussian noise on the training images.
+    input_noise: Annotated[Real, Field(ge=0, le=10), BeforeValidator(_off_is_zero)] = 0
+    weights: StartingWeights | None = None
 
     @cached_property
     def name(self) -> str:
@@ -60,7 +77,15 @@ class Training(Spec):
         for kind, part in (("loss", self.loss), ("model", self.model), ("prior", self.prior)):
             flat[kind] = part.name
             flat |= {f"{kind}.{key}": value for key, value in part.details().items()}
-        return flat
+        if self.prior.name == OUTLIER_PRIOR:
+            flat["prior"] = flat.pop("prior.images")
+        flat["weights"] = self.weights.name if self.weights else ""
+        return flat | ({"weights.fingerprint": self.weights.fingerprint} if self.weights else {})
+
+    def prior_count(self, real: int) -> int:
+        """How many prior images go with this many real ones."""
+        # Rounded first, since 0.1 × 30 is a little over 3.
+        return math.ceil(round(self.prior_ratio * real, 6))
 
     @property
     def components(self) -> tuple[Component, ...]:
@@ -107,6 +132,13 @@ class Run(Spec):
 
     settings: Training
     train: ImageSet
+    # The set that `prior=` names, if it names one. The prior's options hold its fingerprint.
+    outliers: ImageSet | None = None
+
+    @property
+    def image_sets(self) -> tuple[ImageSet, ...]:
+        """Those that it trains on."""
+        return (self.train, self.outliers) if self.outliers else (self.train,)
 
     @cached_property
     def name(self) -> str:

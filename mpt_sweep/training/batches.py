@@ -1,38 +1,43 @@
 """Training batches, cut on the device from a set that stays there as bytes."""
 
 import math
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from mpt_sweep import streams
 from mpt_sweep.device_images import DeviceImages, to_input
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.runs import Training
-from mpt_sweep.training.build import build_prior
-from mpt_sweep.training.method import Batch
+from mpt_sweep.training.build import PriorSetting, build_prior
+from mpt_sweep.training.method import Batch, Forward
 
 
 class Batches:
     """Makes any step's batch without making those before it, always in the same memory."""
 
     def __init__(
-        self, data: DeviceImages, settings: Training, model: nn.Module, *, with_prior: bool
+        self, data: DeviceImages, settings: Training, network: Forward, *, with_prior: bool
     ) -> None:
         self._data, self._settings = data, settings
         self._device = device = data.pixels.device
         # Seeded anew at each step, so it is no part of a checkpoint.
         self.generator = torch.Generator(device)
         self._prior_seed = streams.torch_seed("prior", settings.seed)
-        self._prior_ratio = settings.prior_ratio if with_prior else 0
+        self._noise_seed = streams.torch_seed("input noise", settings.seed)
+        with_prior = with_prior and settings.prior_ratio > 0 and settings.epochs > 0
         self._epoch = -1
+        # Of an augmented image's top, its left, and whether it is mirrored.
+        self._choices = (2 * settings.crop + 1, 2 * settings.crop + 1, 1 + settings.flip)
         self.per_epoch = math.ceil(len(data) / settings.batch_size)
-        self.draw_prior = build_prior(settings.prior, settings.seed, model, self.generator)
-        if data.prior_features is not None:
-            self.draw_prior = partial(_draw_rows, data.prior_features, self.generator)
+        self.draw_prior: Callable[[Tensor], Tensor] = self._draw_stored
+        if with_prior and data.prior_pixels is None:
+            size = data.pixels.shape[1:3]
+            setting = PriorSetting(network, self.generator, settings.seed, settings.alpha, size)
+            self.draw_prior = build_prior(settings.prior, setting)
         # Uniform on [0, 1) and new at each step, for a method's shortcut.
         self.draw = torch.zeros((), device=device)
 
@@ -41,14 +46,10 @@ class Batches:
         real, shape = min(settings.batch_size, len(data)), to_input(data.pixels[:1]).shape[1:]
         images, prior = (
             torch.empty(count, *shape, device=device, memory_format=layout)
-            for count in (real, self._prior_count(real))
+            for count in (real, settings.prior_count(real) if with_prior else 0)
         )
         labels = torch.empty(real, dtype=torch.int64, device=device)
         self.full = Batch(images, labels, prior if len(prior) else None)
-
-    def _prior_count(self, real: int) -> int:
-        # Rounded first, since 0.1 × 30 is a little over 3.
-        return math.ceil(round(self._prior_ratio * real, 6))
 
     def at(self, step: int) -> Batch:
         """The batch of this step: `full` itself, unless it is the short one that ends an epoch."""
@@ -58,7 +59,7 @@ class Batches:
         start, batch = position * self._settings.batch_size, self.full
         if (real := len(self._data) - start) < len(batch.labels):
             prior = batch.prior_images
-            prior = None if prior is None else prior[: self._prior_count(real)]
+            prior = None if prior is None else prior[: self._settings.prior_count(real)]
             batch = Batch(batch.images[:real], batch.labels[:real], prior)
         rows = slice(start, start + len(batch.labels))
         pixels = self._data.pixels.index_select(0, self._order[rows])
@@ -66,9 +67,16 @@ class Batches:
             pixels = self._augment(pixels, self._moves[rows])
         batch.images.copy_(to_input(pixels))
         torch.index_select(self._data.labels, 0, self._order[rows], out=batch.labels)
+        if self._settings.input_noise:
+            self.generator.manual_seed(self._noise_seed + step)
+            self._with_noise(batch.images)
         if batch.prior_images is not None:
             self._fill_prior(step, batch.prior_images)
         return batch
+
+    def _with_noise(self, images: Tensor) -> Tensor:
+        noise = torch.empty_like(images).normal_(generator=self.generator)
+        return images.add_(noise, alpha=self._settings.input_noise).clamp_(-1, 1)
 
     def _fill_prior(self, step: int, blank: Tensor) -> None:
         self.generator.manual_seed(self._prior_seed + step)
@@ -81,15 +89,29 @@ class Batches:
             blank.copy_(drawn.detach())
         self.draw.uniform_(generator=self.generator)
 
+    def _draw_stored(self, blank: Tensor) -> Tensor:
+        """Augmented as the real ones are, or the padding alone would tell the two apart."""
+        stored, settings = self._data.prior_pixels, self._settings
+        assert stored is not None
+
+        def below(limit: int) -> Tensor:
+            return torch.randint(
+                limit, (len(blank),), generator=self.generator, device=self._device
+            )
+
+        pixels = stored.index_select(0, below(len(stored)))
+        if settings.crop or settings.flip:
+            pixels = self._augment(pixels, torch.stack([*map(below, self._choices)], dim=1))
+        images = to_input(pixels)
+        return self._with_noise(images) if settings.input_noise else images
+
     def _draw_epoch(self, epoch: int) -> None:
         settings, count = self._settings, len(self._data)
         order = streams.stream("shuffle", settings.seed, epoch).permutation(count)
         self._epoch, self._order = epoch, torch.from_numpy(order).to(self._device)
         if settings.crop or settings.flip:
-            choices = np.array([2 * settings.crop + 1] * 2 + [1 + settings.flip])
-            moves = streams.stream("augment", settings.seed, epoch).integers(
-                choices, size=(count, 3)
-            )
+            random = streams.stream("augment", settings.seed, epoch)
+            moves = random.integers(np.array(self._choices), size=(count, 3))
             self._moves = torch.from_numpy(moves).to(self._device)
 
     def _augment(self, pixels: Tensor, moves: Tensor) -> Tensor:
@@ -99,8 +121,3 @@ class Batches:
         columns = torch.where(mirrored.bool(), columns.flip(0), columns) + left
         padded = functional.pad(pixels, (0, 0, *[self._settings.crop] * 4))
         return padded[images[:, None, None], (rows + top)[:, :, None], columns[:, None, :]]
-
-
-def _draw_rows(features: Tensor, generator: torch.Generator, blank: Tensor) -> Tensor:
-    rows = torch.randint(len(features), (len(blank),), generator=generator, device=blank.device)
-    return to_input(features[rows])

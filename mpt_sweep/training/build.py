@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.runs import Training
 from mpt_sweep.specs.user_code import source_of
 from mpt_sweep.training.entry import MethodEntry, PriorEntry
-from mpt_sweep.training.method import LossOnLogits, Method
+from mpt_sweep.training.method import Forward, LossOnLogits, Method
 
 
 def build_method(settings: Training, model: nn.Module, classes: int) -> Method:
@@ -76,18 +77,29 @@ def may_use_prior(target: str) -> bool:
     return is_method or "prior_logits" in targets.parameters(_call_of(function))
 
 
-def build_prior(
-    spec: Component, seed: int, model: nn.Module, generator: Generator
-) -> Callable[[Tensor], Tensor]:
+@dataclass(frozen=True)
+class PriorSetting:
+    """What a prior may know of its run. `generator` is seeded anew at each step."""
+
+    network: Forward
+    generator: Generator
+    seed: int
+    alpha: float
+    size: tuple[int, ...]
+
+
+def build_prior(spec: Component, setting: PriorSetting) -> Callable[[Tensor], Tensor]:
     """A function from a blank batch to prior images of the same shape."""
-    draw: Any = targets.resolve(spec.target) if spec.target else PriorEntry.of(spec).build()
-    options = spec.options if spec.target else {}
+    if spec.target is None:
+        return PriorEntry.of(spec).build(setting)
+    draw: Any = targets.resolve(spec.target)
+    options = spec.options
     if inspect.isclass(draw):
-        with streams.seeded(streams.torch_seed("prior object", seed)):
+        with streams.seeded(streams.torch_seed("prior object", setting.seed)):
             draw, options = draw(**options), {}
     if isinstance(draw, nn.Module):
-        draw.to(generator.device)
-    offered = {"model": model, "generator": generator}
+        draw.to(setting.generator.device)
+    offered = {"model": setting.network.model, "generator": setting.generator}
     options = {k: v for k, v in offered.items() if k in targets.parameters(draw)} | options
     targets.signature(draw).bind(None, **options)
     return partial(draw, **options)

@@ -58,7 +58,6 @@ class Trainer:
         )
         hardware.place(self.model, settings.model, device, layout)
         self.method = build_method(settings, self.model, classes).to(device)
-        self.batches = Batches(data, settings, self.model, with_prior=self.method.uses_prior)
         weights = dict.fromkeys([*self.model.parameters(), *self.method.parameters()])
         if not any(weight.requires_grad for weight in weights):
             raise UserError(f"model {settings.model.name} has no trainable parameters")
@@ -71,6 +70,7 @@ class Trainer:
         self._eager = self._fast = Forward(self.model, acceleration.bfloat16, normalises, *layouts)
         if acceleration.compile:
             self._fast = replace(self._eager, run=compiled_model_call(layout))
+        self.batches = Batches(data, settings, self._eager, with_prior=self.method.uses_prior)
         self._replayed = {shortcut: Replayed(acceleration.capture) for shortcut in (False, True)}
         self._with_shortcut = (
             self.method

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mpt_sweep.device_images import DeviceImages
-from mpt_sweep.specs.runs import Training
+from mpt_sweep.specs.runs import UNIFORM_PRIOR, Training
 from mpt_sweep.training.accelerate import WARM_UP_STEPS, Acceleration
 from mpt_sweep.training.sampled_prior import JointLoss
 from mpt_sweep.training.trainer import Trainer
@@ -37,7 +37,8 @@ class Reference:
         chosen = torch.arange(self._steps * rows, device=data.labels.device) % len(data)
         self._data = replace(data, pixels=data.pixels[chosen], labels=data.labels[chosen])
         changes = {"epochs": 1, "batch_size": rows, "lr": 0.01, "momentum": 0.9, "warmup": 0}
-        self._settings = settings.but(**changes)
+        # The prior's images are made before the step, so any will do.
+        self._settings = settings.but(**changes, prior=UNIFORM_PRIOR)
         self._plain = Acceleration(bfloat16)
         self._expected = self._effects(self._plain)
 

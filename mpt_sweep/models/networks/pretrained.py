@@ -8,7 +8,7 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.models import recipes
 from mpt_sweep.models.entry import Head, Network
 from mpt_sweep.specs.base import Line, Real
-from mpt_sweep.specs.runs import UNIFORM_PRIOR, ImageSet, Training
+from mpt_sweep.specs.runs import OUTLIER_PRIOR, UNIFORM_PRIOR, ImageSet, Training
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -94,5 +94,7 @@ def pretrained_entry(settings: Training) -> Pretrained | None:
 
 def may_share_features(settings: Training) -> bool:
     """Whether the backbone is frozen, and sees the same images in every epoch and run."""
-    entry, augments = pretrained_entry(settings), settings.crop or settings.flip
-    return bool(entry and entry.frozen and not augments and settings.prior == UNIFORM_PRIOR)
+    entry = pretrained_entry(settings)
+    varies = settings.crop or settings.flip or settings.input_noise or settings.weights
+    stored_prior = settings.prior == UNIFORM_PRIOR or settings.prior.name == OUTLIER_PRIOR
+    return bool(entry and entry.frozen and not varies and stored_prior)

@@ -5,16 +5,26 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from mpt_sweep.models.entry import Head, NetworkWithHead
-from mpt_sweep.specs.base import Integer
+from mpt_sweep.specs.base import Integer, Real
 from mpt_sweep.specs.runs import ImageSet
 
 if TYPE_CHECKING:
     from torch import nn
 
 
+PerChannel = Real | list[Real]
+
+
 class _Residual(NetworkWithHead):
     # What a run of format 1 has. The files in conf/model choose the other head.
     head: Head = "linear"
+    input_mean: PerChannel | None = None
+    input_std: PerChannel | None = None
+
+    def build(self, classes: int, size: tuple[int, int]) -> "nn.Module":
+        from mpt_sweep.models.input_scale import rescale_inputs
+
+        return rescale_inputs(super().build(classes, size), self.input_mean, self.input_std)
 
 
 class ResNet18(_Residual):
@@ -31,6 +41,9 @@ class ResNet18(_Residual):
         nn.init.kaiming_normal_(network.conv1.weight, mode="fan_out")
         head, network.fc, network.maxpool = network.fc, nn.Identity(), nn.Identity()
         return network, head
+
+    def own_name(self, name: str) -> str:
+        return name.replace("fc", "head") if name.startswith("fc.") else f"backbone.{name}"
 
     def forward_flops(self, images: ImageSet) -> float:
         return 1.11e9 * images.height * images.width / 32**2
@@ -54,6 +67,12 @@ class WideResNet40(_Residual):
         wide = WideResNet(classes, depth=40, widen_factor=self.width, drop_rate=0)
         stages = (wide.conv1, wide.block1, wide.block2, wide.block3, wide.bn1, wide.relu)
         return nn.Sequential(*stages, nn.AdaptiveAvgPool2d(1), nn.Flatten()), wide.fc
+
+    def own_name(self, name: str) -> str:
+        stages = ("conv1", "block1", "block2", "block3", "bn1")
+        places = {stage: f"backbone.{at}" for at, stage in enumerate(stages)} | {"fc": "head"}
+        stage, dot, rest = name.partition(".")
+        return places.get(stage, stage) + dot + rest
 
     def forward_flops(self, images: ImageSet) -> float:
         return 1.64e8 * self.width**2 * images.height * images.width / 32**2

@@ -1,9 +1,9 @@
 """The methods that are one function of the logits. `mpt_sweep.losses` has their formulas."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mpt_sweep.specs.base import Real
 from mpt_sweep.training.entry import MethodEntry
@@ -73,3 +73,41 @@ class LogitNorm(_OnLogits):
     always_hashed = ("temperature",)
 
     temperature: Annotated[Real, Field(gt=0)] = 0.04
+
+
+class _AgainstPrior(_OnLogits):
+    uses_prior = True
+    needs_prior = True
+
+
+class OutlierExposure(_AgainstPrior):
+    """Cross entropy, with the prior images' probabilities pushed towards being all alike."""
+
+    name = "outlier_exposure"
+    always_hashed = ("weight",)
+
+    weight: Annotated[Real, Field(gt=0)] = 0.5
+
+
+class EnergyMargin(_AgainstPrior):
+    """Cross entropy, with real energies pushed below one margin and the prior's above another."""
+
+    name = "energy_margin"
+    always_hashed = ("weight", "margin_in", "margin_out")
+
+    weight: Annotated[Real, Field(gt=0)] = 0.1
+    margin_in: Real = -23
+    margin_out: Real = -5
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.margin_in > self.margin_out:
+            raise ValueError("margin_in must not exceed margin_out: real images have less energy")
+        return self
+
+
+class JointEnergyModel(_AgainstPrior):
+    """JEM: cross entropy, with the likelihood of the images under the density exp LSE(f)."""
+
+    name = "jem"
+    usual_prior = "langevin"

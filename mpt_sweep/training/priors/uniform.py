@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from mpt_sweep.training.entry import PriorEntry
 
 if TYPE_CHECKING:
-    from torch import Generator, Tensor
+    from torch import Tensor
+
+    from mpt_sweep.training.build import PriorSetting
 
 
 class Uniform(PriorEntry):
@@ -14,8 +16,5 @@ class Uniform(PriorEntry):
 
     name = "uniform"
 
-    def build(self) -> Callable[..., "Tensor"]:
-        def draw(blank: "Tensor", generator: "Generator") -> "Tensor":
-            return blank.uniform_(-1, 1, generator=generator)
-
-        return draw
+    def build(self, setting: "PriorSetting") -> Callable[["Tensor"], "Tensor"]:
+        return lambda blank: blank.uniform_(-1, 1, generator=setting.generator)

@@ -1,0 +1,2 @@
+# langevin for loss=jem, and uniform for any other.
+name: auto

@@ -1,0 +1,3 @@
+# prior=cifar100 or prior=path/to/images is short for this with prior.images=...
+name: set
+images: ???
