@@ -87,9 +87,9 @@ def energy_margin(
     margin_in: float = -23,
     margin_out: float = -5,
 ) -> Tensor:
-    """Cross entropy + weight · (mean relu(E − margin_in)² + mean relu(margin_out − E′)²).
+    """Cross entropy + weight · (mean relu(E − margin_in)² + mean relu(margin_out − E_prior)²).
 
-    E = −LSE(f) is a real image's energy, and E′ an outlier's (Liu et al., 2020).
+    E = −LSE(f) is a real image's energy, and E_prior an outlier's (Liu et al., 2020).
     """
     above = (_energy(logits) - margin_in).relu().square().mean()
     below = (margin_out - _energy(prior_logits)).relu().square().mean()
@@ -97,9 +97,9 @@ def energy_margin(
 
 
 def jem(logits: Tensor, labels: Tensor, prior_logits: Tensor) -> Tensor:
-    """Cross entropy + mean E − mean E′, with E = −LSE(f) (Grathwohl et al., 2020).
+    """Cross entropy + mean E − mean E_prior, with E = −LSE(f) (Grathwohl et al., 2020).
 
-    If E′ is the energy of the network's own samples, its gradient is that of −log p(x, y).
+    If E_prior is the energy of the network's own samples, its gradient is that of −log p(x, y).
     """
     return cross_entropy(logits, labels) + _energy(logits).mean() - _energy(prior_logits).mean()
 

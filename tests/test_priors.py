@@ -159,7 +159,10 @@ def test_a_set_is_known_by_its_images_and_each_loss_gets_its_usual_prior(tmp_pat
         (["prior=langevn"], "Did you mean langevin"),
         (["loss=outlier_exposure", "prior_ratio=0"], "needs prior images"),
         (["prior=langevin", "prior.chains=63"], "draws 64"),
-        (["loss=jem", "dataset.size=300", "ood=[]"], "the most at this size is 7407"),
+        (
+            ["loss=jem", "dataset=cifar10", "dataset.size=300", "dry_run=true"],
+            "the most at this size is 7407",
+        ),
         (["loss=energy_margin", "loss.margin_in=0"], "must not exceed"),
     ],
 )
@@ -179,7 +182,7 @@ def test_priors_that_cannot_be_right_are_refused(tmp_path, blobs, overrides, cau
     ],
 )
 def test_each_system_learns_and_ends_the_same_after_a_stop(tmp_path, blobs, overrides):
-    quick = ("epochs=6", "model.width=16", "noise_levels=[]")
+    quick = ("epochs=5", "model.width=8", "noise_levels=[]")
     [trial] = plan(tmp_path, *overrides.format(blobs=blobs).split(), *quick)
     assert run_here(tmp_path / "whole", [trial]) == {trial.name: "finished"}
     asked = iter(range(10**6))

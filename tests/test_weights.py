@@ -124,7 +124,7 @@ def test_a_finished_run_is_measured_as_it_was_or_trained_further(tmp_path):
 
     for overrides, cause in [
         (["validation=0.1"], "did not have these validation images"),
-        (["dataset.split_seed=1"], "did not have these test images"),
+        (["+dataset.split_seed=1"], "did not have these test images"),
         (["model.width=9"], r"has the shape \(8"),
         (["model=compact"], "that run has model=crelu model.depth=3"),
     ]:
@@ -162,6 +162,7 @@ class LeavesAMark:
 
 def test_files_that_are_not_plain_weights_are_refused_and_run_nothing(tmp_path):
     weights, file = plain_network().state_dict(), tmp_path / "weights.pt"
+    model = component("model", {"_target_": f"{__name__}.plain_network"})
     for content, cause in [
         ({"model": weights, "hook": LeavesAMark(tmp_path / "mark")}, "could run code"),
         (plain_network(), "could run code"),
@@ -173,7 +174,7 @@ def test_files_that_are_not_plain_weights_are_refused_and_run_nothing(tmp_path):
     ]:
         torch.save(content, file)
         with pytest.raises(UserError, match=cause):
-            plan(tmp_path, *OWN, f"weights={file}")
+            import_weights(file, Cache(tmp_path), model, 10, (8, 8), True)
     assert not (tmp_path / "mark").exists()
     file.write_bytes(file.read_bytes()[:500])
     for overrides, cause in [

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from mpt_sweep.errors import UserError
 
 
-def rescale_inputs(network: nn.Module, mean: Any, deviation: Any) -> nn.Module:
+def rescale_inputs(network: nn.Module, mean: Any, deviation: Any) -> None:
     """Let it see images from 0 to 1, less `mean`, over `deviation`, unless both are None.
 
     A hook and unsaved buffers do that, so the names of its weights and layers stay as they are.
     """
     if mean is None and deviation is None:
-        return network
+        return
     centre, spread = _per_channel("input_mean", mean), _per_channel("input_std", deviation)
     if not (spread > 0).all():
         raise UserError(f"model.input_std={deviation}: must be above 0")
@@ -22,7 +22,6 @@ def rescale_inputs(network: nn.Module, mean: Any, deviation: Any) -> nn.Module:
         network.register_forward_pre_hook(_rescale)
     network.register_buffer("input_scale", 0.5 / spread, persistent=False)
     network.register_buffer("input_shift", (0.5 - centre) / spread, persistent=False)
-    return network
 
 
 def _per_channel(option: str, given: Any) -> Tensor:

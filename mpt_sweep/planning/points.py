@@ -71,9 +71,13 @@ def parse_points(configs: Iterable[dict[str, Any]]) -> tuple[list[Point], Execut
 
 
 def _weights_path(value: object) -> Path | None:
-    if value is not None and not (isinstance(value, str) and value):
+    if value is None:
+        return None
+    if not (isinstance(value, str) and value):
         raise UserError(f"weights={value}: must be a path; to sweep it, leave out the brackets")
-    return None if value is None else absolute(Path(value))
+    if not (path := absolute(Path(value))).exists():
+        raise UserError(f"weights={value}: there is no such file or folder")
+    return path
 
 
 class _Parser:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from mpt_sweep.data.cache import Cache
-from mpt_sweep.data.prepare import Preparer, check_names
+from mpt_sweep.data.prepare import Preparer, check_names, check_prior_name
+from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.models.entry import Network
 from mpt_sweep.models.networks.pretrained import pretrained_entry
 from mpt_sweep.models.recipes import continued, from_scratch
@@ -14,7 +15,7 @@ from mpt_sweep.planning.sets import expected_sets, prepare_sets, prior_set
 from mpt_sweep.planning.weights import Starts
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial, merge_evaluations
-from mpt_sweep.specs.requests import Execution
+from mpt_sweep.specs.requests import DataRequest, Execution
 from mpt_sweep.specs.runs import OUTLIER_PRIOR, ImageSet, Run, Training
 from mpt_sweep.training.entry import PriorEntry
 from mpt_sweep.training.priors.outliers import Outliers
@@ -27,6 +28,9 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
     # What can be refused without the data is refused before any is downloaded.
     for request in requests:
         check_names(request)
+    for request, entry in dict.fromkeys((point.data, _outliers_named(point)) for point in points):
+        if entry:
+            _check_outliers_name(request, entry)
     for point in {(point.data, point.settings.model.key): point for point in points}.values():
         if expected := expected_sets(point.data):
             _check_fits(point.settings, expected.splits.train)
@@ -43,8 +47,8 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
         for images in (found.splits.train, *evaluation.image_sets):
             _check_fits(settings, images)
         outliers = None
-        if settings.prior.name == OUTLIER_PRIOR:
-            outliers = outliers_of(point.data, settings.prior.options["images"])
+        if entry := _outliers_named(point):
+            outliers = outliers_of(point.data, entry)
             prior = Outliers(images=outliers.name, fingerprint=outliers.fingerprint)
             settings = settings.but(prior=prior.component())
         if point.weights:
@@ -61,6 +65,19 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
         earlier = trials[identity].evaluations if identity in trials else ()
         trials[identity] = Trial(run=run, evaluations=merge_evaluations(*earlier, evaluation))
     return list(trials.values()), list(dict.fromkeys(preparer.notes))
+
+
+def _outliers_named(point: Point) -> str | None:
+    prior = point.settings.prior
+    return prior.options["images"] if prior.name == OUTLIER_PRIOR else None
+
+
+def _check_outliers_name(request: DataRequest, entry: str) -> None:
+    """Any word that is no prior is taken for a set, so it may be a prior that is misspelt."""
+    try:
+        check_prior_name(request, entry)
+    except UserError as error:
+        raise UserError(f"{error}{suggestion(entry, PriorEntry.builtins())}") from None
 
 
 def _settled(

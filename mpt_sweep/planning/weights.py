@@ -94,8 +94,6 @@ class Starts:
 def _run_or_file(path: Path) -> Path:
     """A run's own files stand for the run, whose record says what its weights are."""
     folder = RunFolder(path.parent)
-    if not path.exists():
-        raise UserError(f"weights={path}: there is no such file or folder")
     return (
         folder.path if path in (folder.weights, folder.record) and folder.record.exists() else path
     )

@@ -33,11 +33,13 @@ class Batches:
         # Of an augmented image's top, its left, and whether it is mirrored.
         self._choices = (2 * settings.crop + 1, 2 * settings.crop + 1, 1 + settings.flip)
         self.per_epoch = math.ceil(len(data) / settings.batch_size)
-        self.draw_prior: Callable[[Tensor], Tensor] = self._draw_stored
+        # What makes the prior images, unless they are stored or there are none.
+        self.prior: Callable[[Tensor], Tensor] | None = None
         if with_prior and data.prior_pixels is None:
             size = data.pixels.shape[1:3]
             setting = PriorSetting(network, self.generator, settings.seed, settings.alpha, size)
-            self.draw_prior = build_prior(settings.prior, setting)
+            self.prior = build_prior(settings.prior, setting)
+        self.draw_prior = self._draw_stored if self.prior is None else self.prior
         # Uniform on [0, 1) and new at each step, for a method's shortcut.
         self.draw = torch.zeros((), device=device)
 

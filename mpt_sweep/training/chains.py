@@ -37,7 +37,7 @@ class Chains(nn.Module):
     def forward(self, blank: Tensor) -> Tensor:
         """As many samples as `blank` has rows."""
         setting = self._setting()
-        random = {"generator": setting.generator, "device": blank.device}
+        random: dict = {"generator": setting.generator, "device": blank.device}
         # No chain twice, since which of its two new states is kept would be up to the device.
         rows = torch.randperm(len(self.images), **random)[: len(blank)]
         restarted = torch.rand(len(blank), 1, 1, 1, **random) < self._restart

@@ -93,7 +93,7 @@ class Trainer:
         self.step = 0
         self.steps = settings.epochs * self.batches.per_epoch
         self.diverged_at_step: int | None = None
-        roots = {"model": self.model, "loss": self.method, "prior": self.batches.draw_prior}
+        roots = {"model": self.model, "loss": self.method, "prior": self.batches.prior}
         self._own_state = RewindableState(
             roots, settings.components, self.model, [self.batches.generator]
         )

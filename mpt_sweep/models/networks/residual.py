@@ -11,6 +11,8 @@ from mpt_sweep.specs.runs import ImageSet
 if TYPE_CHECKING:
     from torch import nn
 
+    from mpt_sweep.models.layers import Classifier
+
 
 PerChannel = Real | list[Real]
 
@@ -21,10 +23,12 @@ class _Residual(NetworkWithHead):
     input_mean: PerChannel | None = None
     input_std: PerChannel | None = None
 
-    def build(self, classes: int, size: tuple[int, int]) -> "nn.Module":
+    def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
         from mpt_sweep.models.input_scale import rescale_inputs
 
-        return rescale_inputs(super().build(classes, size), self.input_mean, self.input_std)
+        network = super().build(classes, size)
+        rescale_inputs(network, self.input_mean, self.input_std)
+        return network
 
 
 class ResNet18(_Residual):
