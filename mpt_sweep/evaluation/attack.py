@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,14 +16,17 @@ from mpt_sweep.evaluation.inputs import Inputs
 
 # Input values that are attacked together, so that the images still standing fill whole batches.
 _POOL_VALUES = 2**23
+# How strongly the highest wrong logit is preferred, at the first and the last step.
+_SHARPNESS = (3, 48)
 
 
 class Attack:
     """Signed gradient steps from a random start, within `radius` of each input value.
 
-    It raises the lead of the best wrong logit over the right one. Unlike the cross entropy, that
-    has a gradient however sure the network is, and the same direction under every α. An image
-    stands only if it is right when clean and after every step, so a fallen one is dropped at once.
+    Each step lowers the right logit and raises the wrong ones: at first several, and in the end
+    only the highest. They are weighed in units of the logits' own spread, so neither α nor a sure
+    network can make the gradient vanish, as that of the cross entropy does. An image stands only
+    if it is right when clean and after every step, so a fallen one is dropped at once.
     """
 
     def __init__(self, model: nn.Module, radius: float, step: float, steps: int) -> None:
@@ -48,12 +52,13 @@ class Attack:
     def _standing(
         self, clean: Tensor, moved: Tensor, labels: Tensor, pause: Callable[[], None]
     ) -> int:
-        for stage in (self._check_clean, *[self._advance] * self._steps, self._check_moved):
+        steps = (partial(self._advance, each) for each in np.geomspace(*_SHARPNESS, self._steps))
+        for stage in (self._check_clean, *steps, self._check_moved):
             found: list[dict[str, Tensor]] = []
             for piece in self._pieces(len(labels), clean):
                 pause()
                 batch = (each[piece] for each in (clean, moved, labels))
-                found += self._batcher.map(stage, *batch, kind=stage.__name__)
+                found += self._batcher.map(stage, *batch, kind=type(stage))
             right = torch.cat([each["right"] for each in found])[: len(labels)]
             if not len(rows := right.nonzero()[:, 0]):
                 return 0
@@ -75,17 +80,21 @@ class Attack:
     def _check_moved(self, clean: Tensor, moved: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return {"right": _is_right(self._model(moved.clone()), labels)}
 
-    def _advance(self, clean: Tensor, moved: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def _advance(
+        self, sharpness: float, clean: Tensor, moved: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
         """Whether each image is right where it stands, and where the next step takes it."""
         with torch.enable_grad():
             point = moved.detach().requires_grad_()
             logits = self._model(point.clone())  # a model may normalise in place
-            others = logits.scatter(1, labels[:, None], -torch.inf)
-            lead = others.amax(dim=1) - logits.gather(1, labels[:, None])[:, 0]
-            (gradient,) = torch.autograd.grad(lead.sum(), point)
+        found = logits.detach().double()
+        spread = found.nan_to_num(neginf=0).std(dim=1, keepdim=True).clamp(min=1e-300)
+        wrong = (float(sharpness) * found / spread).scatter(1, labels[:, None], -torch.inf)
+        weights = wrong.softmax(dim=1).scatter(1, labels[:, None], -1).to(logits.dtype)
+        (gradient,) = torch.autograd.grad(logits, point, weights)
         moved = moved.add(gradient.sign().nan_to_num_(), alpha=self._step)
         moved = moved.clamp_(clean - self._radius, clean + self._radius).clamp_(-1, 1)
-        return {"right": _is_right(logits.detach(), labels), "moved": moved}
+        return {"right": _is_right(found, labels), "moved": moved}
 
 
 def _is_right(logits: Tensor, labels: Tensor) -> Tensor:
