@@ -54,6 +54,10 @@ class _Generator(torch.Generator):
     def __init__(self, device="cpu"):
         pass
 
+    @property
+    def device(self):
+        return DEVICE if self.on_device else HOST
+
 
 def _run(func, args, kwargs, capacity):
     given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]

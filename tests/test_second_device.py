@@ -1,6 +1,7 @@
 """Training, evaluation and prediction on a simulated accelerator give what the CPU gives."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -39,7 +40,10 @@ def test_the_simulation_refuses_what_a_gpu_refuses():
 
 
 def trainer(settings, device):
-    made = Trainer(settings, on_device(digits(slice(72)), device), Acceleration(shortcuts=True))
+    data = on_device(digits(slice(72)), device)
+    if settings.prior.name == "set":
+        data = replace(data, prior_pixels=on_device(digits(slice(72, 99)), device).pixels)
+    made = Trainer(settings, data, Acceleration(shortcuts=True))
     if made.has_shortcut:
         made.method.heaviest_share = 2  # so that an untrained network takes the shortcut
     return made
@@ -50,7 +54,9 @@ def trainer(settings, device):
     [
         *({"loss": name} for name in MethodEntry.builtins()),
         {"optimizer": "adamw", "warmup": 3, "clip": 1, "crop": 1, "flip": True},
-        {"model": {"name": "wrn40", "width": 1}},
+        {"prior": {"name": "langevin", "steps": 2, "chains": 50}, "input_noise": 0.1},
+        {"prior": {"name": "set", "images": "others"}, "crop": 1, "flip": True},
+        {"model": {"name": "wrn40", "width": 1, "input_mean": 0.4, "input_std": 0.3}},
     ],
     ids=lambda changes: str(next(iter(changes.values()))),
 )

@@ -83,12 +83,12 @@ class Batches:
     def _fill_prior(self, step: int, blank: Tensor) -> None:
         self.generator.manual_seed(self._prior_seed + step)
         # Detached, so that a prior that takes gradients leaves no mark on the batch's own tensor.
-        drawn = self.draw_prior(blank.detach())
+        drawn = self.draw_prior(lent := blank.detach())
         if not isinstance(drawn, Tensor) or drawn.shape != blank.shape:
             name, shape = self._settings.prior.name, tuple(blank.shape)
             raise UserError(f"prior {name} must return a tensor of its argument's shape, {shape}")
-        if drawn.data_ptr() != blank.data_ptr():
-            blank.copy_(drawn.detach())
+        if drawn is not lent:
+            blank.copy_(drawn.detach().clone())  # it may be a view of the blank
         self.draw.uniform_(generator=self.generator)
 
     def _draw_stored(self, blank: Tensor) -> Tensor:
