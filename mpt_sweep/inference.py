@@ -22,10 +22,12 @@ from mpt_sweep.device_images import check_input, to_input
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import metrics, scores
 from mpt_sweep.evaluation.batching import Batcher
-from mpt_sweep.evaluation.detector import Detector, Unstorable, outputs_for
+from mpt_sweep.evaluation.detector import Detector, Unstorable
 from mpt_sweep.evaluation.entry import build_detector
+from mpt_sweep.evaluation.features import outputs_of
 from mpt_sweep.evaluation.scores import SCORES
 from mpt_sweep.models.build import build_model
+from mpt_sweep.models.entry import ADDED_HEADS
 from mpt_sweep.runner.backbone import stored_weights
 from mpt_sweep.runner.fits import StoredFits
 from mpt_sweep.specs import user_code
@@ -256,11 +258,14 @@ class TrainedModel(nn.Module):
         self, name: str, detector: Detector | None, threshold: float, images: Tensor
     ) -> dict[str, Tensor]:
         images = images.contiguous(memory_format=self._layout)
-        outputs = outputs_for([detector] if detector else [], self.network, images)
-        logits, sound = outputs.logits.detach(), outputs.sound
-        values = scores.rankable(detector(outputs) if detector else SCORES[name](logits), sound)
         if detector:
+            outputs, values = detector.alone(self.network, images)
             self.network.eval()  # Monte Carlo dropout, for one, switches modes
+        else:
+            outputs = outputs_of(self.network, images)
+            values = SCORES[name](outputs.logits.detach())
+        logits, sound = outputs.logits.detach(), outputs.sound
+        values = scores.rankable(values, sound)
         return {
             "class": scores.classes(logits, sound),
             "probabilities": scores.probabilities(logits, sound, self.record.run.settings),
@@ -327,8 +332,8 @@ def load_model(
     """Load the run in this folder, on the CPU and in evaluation mode.
 
     A record never decides what is imported. For a run of your own model, pass as `model` its
-    class or function, its dotted name, or an instance to fill. Under `model.head=layer_norm`, a
-    copy of the instance is filled.
+    class or function, its dotted name, or an instance to fill. Under `model.head`, a copy of
+    the instance is filled.
     """
     path = Path(run)
     folder = RunFolder(path.parent if path.name == "record.json" else path)
@@ -345,7 +350,7 @@ def load_model(
                 "If you trust that name, pass it as --model (in Python, model=...)"
             )
         check_code(folder, spec, ", or pass the class itself to load_model")
-    if isinstance(model, nn.Module) and spec.target and spec.options.get("head") == "layer_norm":
+    if isinstance(model, nn.Module) and spec.target and spec.options.get("head") in ADDED_HEADS:
         model = deepcopy(model)  # the head would take its last layer away
     factory = (lambda **_: model) if isinstance(model, nn.Module) else model
     train, seed = record.run.train, record.run.settings.seed

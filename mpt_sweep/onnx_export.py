@@ -96,10 +96,12 @@ def export_model(
     trained = load_model(run, model)
     score = score or trained.default_score
     chosen, pipeline = trained.score_named(score), _Pipeline(trained, score, keep).eval()
-    if (detector := trained.detector(score)) and detector.needs_gradient:
+    if (detector := trained.detector(score)) and detector.why_no_export:
+        raise UserError(f"{score} {detector.why_no_export}. Choose another score")
+    if detector and detector.needs_gradient:
         raise UserError(
             f"{score} takes a gradient for each image, which an ONNX file cannot. Choose another "
-            "score, or measure the run with detector.eps=0, which leaves only the temperature"
+            "score, or measure the run with detector.eps=0, which leaves out the step on the image"
         )
     try:
         graph = _trace(pipeline)

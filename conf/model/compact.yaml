@@ -4,4 +4,4 @@ defaults:
 
 name: compact
 width: 64         # of the first stage; the others have twice and four times as many channels
-head: layer_norm  # or linear
+head: layer_norm  # or linear, or godin

@@ -4,4 +4,4 @@ defaults:
 
 name: msdnet
 blocks: 5         # of four layers each
-head: layer_norm  # or linear
+head: layer_norm  # or linear, or godin

@@ -2,4 +2,4 @@ defaults:
   - /recipe
 
 name: resnet18
-head: layer_norm  # or linear
+head: layer_norm  # or linear, or godin

@@ -3,4 +3,4 @@ defaults:
 
 name: wrn40
 width: 2          # the widening factor
-head: layer_norm  # or linear
+head: layer_norm  # or linear, or godin

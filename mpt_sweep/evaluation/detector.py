@@ -61,6 +61,10 @@ class Detector:
     needs_fit = False
     # Whether the logits that it is given must have a gradient with respect to the images.
     needs_gradient = False
+    # Whether it reads the logits of every exit.
+    needs_exits = False
+    # What it does that an exported file cannot, as the rest of a sentence that it begins.
+    why_no_export = ""
     # How many training images are enough.
     most_images: float = math.inf
     _fit: Fit
@@ -95,14 +99,27 @@ class Detector:
         """
         return self(outputs), {}
 
+    def alone(self, model: nn.Module, images: Tensor) -> tuple[Outputs, Tensor]:
+        """The outputs to classify by and the scores, where no other score shares the pass."""
+        outputs = outputs_for([self], model, images)
+        return outputs, self(outputs)
+
 
 def outputs_for(detectors: Collection[Detector], model: nn.Module, images: Tensor) -> Outputs:
     """One forward pass that gives all that these detectors need."""
     head = next((each.parts.head for each in detectors if each.parts), None)
+    exits = any(each.needs_exits for each in detectors)
     if not any(each.needs_gradient for each in detectors):
-        return outputs_of(model, images, head)
+        return outputs_of(model, images, head, exits=exits)
     with torch.enable_grad():
-        return outputs_of(model, images.clone().detach().requires_grad_(), head)
+        return outputs_of(model, images.clone().detach().requires_grad_(), head, exits=exits)
+
+
+def ascent(score: Callable[[Outputs], Tensor], outputs: Outputs) -> Tensor:
+    """The sign of each image's gradient of this score, from outputs that have gradients."""
+    with torch.enable_grad():
+        (gradient,) = torch.autograd.grad(score(outputs).sum(), outputs.images, retain_graph=True)
+    return gradient.sign().nan_to_num()
 
 
 class Odin(Detector):
@@ -112,16 +129,15 @@ class Odin(Detector):
         self._model, self._temperature, self._eps = model, temperature, eps
         self.needs_gradient = eps > 0
 
-    def __call__(self, outputs: Outputs) -> Tensor:
-        logits = outputs.logits
-        if self._eps:
-            with torch.enable_grad():
-                # The odds have the probability's direction of ascent, which they keep near 1.
-                odds = scores.log_odds(logits.double() / self._temperature)
-                size = torch.full_like(odds, self._temperature)
-                (gradient,) = torch.autograd.grad(odds, outputs.images, size, retain_graph=True)
-            logits = self._model(outputs.images + self._eps * gradient.sign().nan_to_num())
+    def _odds(self, logits: Tensor) -> Tensor:
         return scores.log_odds(logits.double() / self._temperature)
+
+    def __call__(self, outputs: Outputs) -> Tensor:
+        if not self._eps:
+            return self._odds(outputs.logits)
+        # The odds have the probability's direction of ascent, which they keep near 1.
+        direction = ascent(lambda each: self._temperature * self._odds(each.logits), outputs)
+        return self._odds(self._model(outputs.images + self._eps * direction))
 
 
 class _OnFeatures(Detector):
@@ -143,7 +159,14 @@ def _principal_axes(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 class Mahalanobis(_OnFeatures):
-    """Minus half the squared distance to the nearest class mean, under one scatter (Lee, 2018)."""
+    """Minus half the squared distance to the nearest class mean, under one scatter (Lee, 2018).
+
+    With `eps`, the image first takes a step of that size which lessens the distance.
+    """
+
+    def __init__(self, model: nn.Module, sample: Tensor, eps: float = 0) -> None:
+        super().__init__(model, sample)
+        self._eps, self.needs_gradient = eps, eps > 0
 
     def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
         _, groups, counts = labels.unique(return_inverse=True, return_counts=True)
@@ -163,7 +186,14 @@ class Mahalanobis(_OnFeatures):
         self.load_state_dict(fit, device)
 
     def __call__(self, outputs: Outputs) -> Tensor:
-        white = (outputs.features.double() - self._fit["centre"]) @ self._fit["whitening"]
+        if not self._eps:
+            return self._closeness(outputs.features)
+        # Not `features`, which may have been worked out without gradients.
+        direction = ascent(lambda each: self._closeness(each.maps.mean(dim=(2, 3))), outputs)
+        return self._closeness(self.parts.features(outputs.images + self._eps * direction))
+
+    def _closeness(self, features: Tensor) -> Tensor:
+        white = (features.double() - self._fit["centre"]) @ self._fit["whitening"]
         means = self._fit["means"]
         nearest = (means.square().sum(dim=1) - 2 * white @ means.T).argmin(dim=1)
         return -(white - means[nearest]).square().sum(dim=1) / 2

@@ -16,8 +16,6 @@ class DetectorEntry(Entry):
 
     kind = "detector"
     package = "mpt_sweep.evaluation.detectors"
-    # Whether it needs more of an image than its features and logits.
-    needs_images: ClassVar[bool] = False
     # What `Detector.with_quantities` gives, such as `(Quantity(name="saved"),)`. Their means become
     # figures, which `specs.measurements.DetectorQuantities` names.
     quantities: ClassVar[tuple[Quantity, ...]] = ()
@@ -31,6 +29,14 @@ class DetectorEntry(Entry):
 
     def check_fits(self, train: ImageSet) -> None:
         """Refuse a training set that the detector cannot be fitted on."""
+
+    def check_network(self, model: Component) -> None:
+        """Refuse a network that lacks what the detector reads."""
+
+    @property
+    def needs_images(self) -> bool:
+        """Whether it needs more of an image than its features and logits."""
+        return False
 
     @property
     def needs_trying_out(self) -> bool:

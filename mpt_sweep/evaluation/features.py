@@ -1,5 +1,6 @@
 """The inner values of a network, which detectors need besides its logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation import scores
+from mpt_sweep.models.exits import WithExits
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Outputs:
     logits: Tensor
     # What the head received, if the head is known.
     inner: Tensor | None = None
+    # Images × exits × classes, if they were asked for.
+    at_exits: Tensor | None = None
 
     @property
     def maps(self) -> Tensor:
@@ -43,7 +47,7 @@ def _own_head(model: nn.Module) -> nn.Module | None:
 
 
 def _trace(
-    model: nn.Module, images: Tensor, watched: list[nn.Module]
+    model: Callable[[Tensor], Tensor], images: Tensor, watched: list[nn.Module]
 ) -> tuple[Tensor, list[tuple[nn.Module, Tensor]]]:
     """The logits, and each call of a watched module with the batch that it was given."""
     calls: list[tuple[nn.Module, Tensor]] = []
@@ -64,11 +68,17 @@ def _trace(
             hook.remove()
 
 
-def outputs_of(model: nn.Module, images: Tensor, head: nn.Module | None = None) -> Outputs:
+def outputs_of(
+    model: nn.Module, images: Tensor, head: nn.Module | None = None, *, exits: bool = False
+) -> Outputs:
     """Run the model, keeping what `head` receives, or else its submodule of that name."""
     head = _own_head(model) if head is None else head
-    logits, calls = _trace(model, images, [] if head is None else [head])
-    return Outputs(images, logits, calls[-1][1] if calls else None)
+    call = model.at_exits if exits and isinstance(model, WithExits) else model
+    logits, calls = _trace(call, images, [] if head is None else [head])
+    inner = calls[-1][1] if calls else None
+    return (
+        Outputs(images, logits[:, -1], inner, logits) if exits else Outputs(images, logits, inner)
+    )
 
 
 class SplitAtHead:

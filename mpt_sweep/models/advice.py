@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
+from mpt_sweep.models.entry import ADDED_HEADS, PLAIN_HEADS
 from mpt_sweep.specs.components import JOINT_LOSSES
 from mpt_sweep.specs.runs import Run
 from mpt_sweep.terminal import plural
@@ -34,7 +35,7 @@ def remedy(run: Run) -> str:
                 "From its default weights the paper's network stays there for thousands of steps: "
                 "try model.init=he, more epochs, or experiment=modern."
             )
-    elif may_be_joint and options.get("head") != "layer_norm":
+    elif may_be_joint and options.get("head") not in {*ADDED_HEADS} - {*PLAIN_HEADS}:
         return "Joint losses often do with a plain linear head: try ++model.head=layer_norm."
     if steps < _FEW_STEPS:
         return f"That is usual within {_FEW_STEPS} steps: try more epochs or a smaller batch_size."

@@ -8,7 +8,7 @@ from torch import nn
 
 from mpt_sweep import streams
 from mpt_sweep.errors import UserError
-from mpt_sweep.models.entry import Network
+from mpt_sweep.models.entry import ADDED_HEADS, Network
 from mpt_sweep.models.heads import split_at_last_layer, with_head
 from mpt_sweep.models.input_scale import rescale_inputs
 from mpt_sweep.models.networks.pretrained import Pretrained
@@ -39,7 +39,7 @@ def build_model(
         given = {"num_classes": classes} if targets.accepts(factory, "num_classes") else {}
         options = dict(model.options)
         # Any other value is meant for the factory.
-        head = options.pop("head") if options.get("head") == "layer_norm" else None
+        head = options.pop("head") if options.get("head") in ADDED_HEADS else None
         scale = options.pop("input_mean", None), options.pop("input_std", None)
         network = factory(**given | options)
         if not isinstance(network, nn.Module):

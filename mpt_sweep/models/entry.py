@@ -1,6 +1,6 @@
 """What a built-in network says of itself, for planning, and how it is built."""
 
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, get_args
 
 from mpt_sweep.models import recipes
 from mpt_sweep.specs.components import Entry
@@ -11,7 +11,15 @@ if TYPE_CHECKING:
 
     from mpt_sweep.models.layers import Classifier
 
-Head = Literal["linear", "layer_norm"]
+# Generalized ODIN's, by the cosine, the inner product and the distance; and the cosine as it was
+# published, without the layer norm.
+GodinHead = Literal["godin", "godin_inner", "godin_euclidean", "godin_plain"]
+Head = Literal["linear", "layer_norm", GodinHead]
+GODIN_HEADS = get_args(GodinHead)
+# Those that read the features as they are. The others follow a layer norm.
+PLAIN_HEADS = ("linear", "godin_plain")
+# Those that take the place of the last layer of a user's network.
+ADDED_HEADS = ("layer_norm", *GODIN_HEADS)
 
 
 class Network(Entry):
@@ -23,6 +31,8 @@ class Network(Entry):
     usual_side: ClassVar[int | None] = None
     # Whether it may draw from the global generators in training, as dropout does.
     may_be_random: ClassVar[bool] = False
+    # Whether it builds a `WithExits`.
+    has_exits: ClassVar[bool] = False
 
     def build(self, classes: int, size: tuple[int, int]) -> "nn.Module":
         """A new network, initialised from torch's global generator."""

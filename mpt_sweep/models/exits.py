@@ -19,7 +19,7 @@ class WithExits(nn.Module):
         self,
         blocks: Sequence[nn.Module],
         exits: Sequence[Classifier],
-        multiply_adds: Callable[[tuple[int, int]], list[tuple[int, int]]],
+        multiply_adds: Callable[[Sequence[int]], list[tuple[int, int]]],
     ) -> None:
         super().__init__()
         self.blocks, self.exits = nn.ModuleList(blocks), nn.ModuleList(exits)
@@ -43,3 +43,26 @@ class WithExits(nn.Module):
             maps = block(maps)
             logits.append(classifier(maps[-1]))
         return torch.stack(logits, dim=1)
+
+    def leaving_at(self, images: Tensor, exits: Tensor) -> Tensor:
+        """Each image's logits at the exit with that number. No later block sees the image."""
+        maps, rows = [images], torch.arange(len(images), device=images.device)
+        answers, answered = [], []
+        for at, (block, classifier) in enumerate(zip(self.blocks, self.exits, strict=True)):
+            maps, leaves = block(maps), exits[rows] == at
+            if not leaves.any():
+                continue
+            answers.append(classifier(maps[-1][leaves]))
+            answered.append(rows[leaves])
+            if leaves.all():
+                break
+            maps, rows = [each[~leaves] for each in maps], rows[~leaves]
+        return torch.cat(answers)[torch.cat(answered).argsort()]
+
+    def has_neglected_exits(self) -> bool:
+        """Whether training has run the last exit but not the first, by their batch norms."""
+        first, last = (
+            any(each.item() for name, each in classifier.named_buffers() if "tracked" in name)
+            for classifier in (self.exits[0], self.exits[-1])
+        )
+        return last and not first

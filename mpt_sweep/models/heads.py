@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mpt_sweep.errors import UserError
-from mpt_sweep.models.entry import Head
+from mpt_sweep.models.entry import GODIN_HEADS, PLAIN_HEADS, Head
 from mpt_sweep.models.layers import Classifier, widened
 
 # The length of every image's features, whatever their number.
@@ -28,11 +28,40 @@ class FixedLength(nn.Module):
         return normalised * (FEATURE_LENGTH / math.sqrt(count))
 
 
+class Decomposed(nn.Module):
+    """Generalized ODIN's logits h / g (Hsu et al., 2020).
+
+    h compares the features with each class's weights, and g = sigmoid(batch norm(linear)) is one
+    number for each image.
+    """
+
+    def __init__(self, last: nn.Linear, kind: Head) -> None:
+        super().__init__()
+        self.kind, self.weight = kind, last.weight
+        self.bias = last.bias if kind == "godin_inner" else None
+        for weight in self.parameters():
+            weight.decays = False  # type: ignore[attr-defined]
+        self.g = nn.Sequential(nn.Linear(last.in_features, 1, bias=False), nn.BatchNorm1d(1))
+
+    def h(self, features: Tensor) -> Tensor:
+        """The numerators, as images × classes."""
+        if self.kind in ("godin", "godin_plain"):
+            return functional.linear(*map(functional.normalize, (features, self.weight)))
+        products = functional.linear(features, self.weight, self.bias)
+        if self.kind == "godin_inner":
+            return products
+        squares = features.square().sum(dim=1, keepdim=True) + self.weight.square().sum(dim=1)
+        return 2 * products - squares
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.h(features) / self.g(features).sigmoid()
+
+
 def with_head(backbone: nn.Module, last: nn.Linear, head: Head) -> Classifier:
     """A classifier from a backbone that gives N × features, and the layer that follows it."""
-    if head == "linear":
-        return Classifier(backbone, last)
-    return Classifier(nn.Sequential(backbone, FixedLength()), last)
+    if head not in PLAIN_HEADS:
+        backbone = nn.Sequential(backbone, FixedLength())
+    return Classifier(backbone, Decomposed(last, head) if head in GODIN_HEADS else last)
 
 
 def split_at_last_layer(network: nn.Module, sample: Tensor) -> tuple[nn.Module, nn.Linear]:

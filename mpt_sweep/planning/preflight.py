@@ -29,6 +29,7 @@ def preflight(trials: Sequence[Trial]) -> None:
         entries = [DetectorEntry.of(detector) for detector in detectors]
         for entry in entries:
             entry.check_fits(trial.run.train)
+            entry.check_network(trial.run.settings.model)
         parts = trial.components
         # torch takes seconds to import, and the built-in parts are known to fit together.
         if any(part.target for part in parts) or any(each.needs_trying_out for each in entries):

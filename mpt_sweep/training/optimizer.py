@@ -24,7 +24,8 @@ def learning_rate(settings: Training, step: int, steps: int) -> float:
 class Optimizer:
     """Updates tensors that never move, and never makes the host wait, so it can be captured.
 
-    `shares` has the weights that learn at only a share of the rate.
+    `shares` has the weights that learn at only a share of the rate. A weight whose attribute
+    `decays` is false gets no weight decay.
     """
 
     def __init__(
@@ -34,9 +35,10 @@ class Optimizer:
         shares: Mapping[Tensor, float] | None = None,
     ) -> None:
         self._settings, self.weights = settings, list(weights)
-        self._groups: dict[float, list[int]] = {}
+        self._groups: dict[tuple[float, float], list[int]] = {}
         for at, weight in enumerate(weights):
-            self._groups.setdefault((shares or {}).get(weight, 1), []).append(at)
+            decay = settings.weight_decay if getattr(weight, "decays", True) else 0
+            self._groups.setdefault(((shares or {}).get(weight, 1), decay), []).append(at)
         device = self.weights[0].device
         self.lr = torch.tensor(settings.lr, device=device)
         self._fused = all(weight.is_floating_point() for weight in weights)
@@ -54,14 +56,16 @@ class Optimizer:
             norm = torch.nn.utils.get_total_norm(gradients)
             factor = (settings.clip / (norm + 1e-6)).clamp_(max=1)
             gradients = list(torch._foreach_mul(gradients, factor))
-        for share, places in self._groups.items():
+        for (share, decay), places in self._groups.items():
             lists = (self.weights, gradients, *self._state.values())
             lr = self.lr if share == 1 else self.lr * share
-            self._update_group(lr, skip, *([each[at] for at in places] for each in lists))
+            self._update_group(lr, decay, skip, *([each[at] for at in places] for each in lists))
 
-    def _update_group(self, lr: Tensor, skip: Tensor | None, *lists: list[Tensor]) -> None:
+    def _update_group(
+        self, lr: Tensor, decay: float, skip: Tensor | None, *lists: list[Tensor]
+    ) -> None:
         settings, (weights, gradients, *state) = self._settings, lists
-        common: dict = {"lr": lr, "weight_decay": settings.weight_decay, "maximize": False}
+        common: dict = {"lr": lr, "weight_decay": decay, "maximize": False}
         common |= {"fused": self._fused, "foreach": False, "found_inf": skip}
         if settings.optimizer == "sgd":
             rule: dict = {"momentum": settings.momentum, "dampening": 0, "nesterov": False}

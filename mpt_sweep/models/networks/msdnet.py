@@ -1,7 +1,7 @@
 """The multi-scale dense network of Huang et al. (2018), in the shape that MOOD gives it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,7 +72,7 @@ class Layer:
             yield self.grown << scale, self.channels_out << scale, scale
 
 
-def _pixels(size: tuple[int, int], scale: int) -> int:
+def _pixels(size: Sequence[int], scale: int) -> int:
     return math.prod(math.ceil(side / 2**scale) for side in size)
 
 
@@ -80,6 +80,7 @@ class MSDNet(Network):
     """Densely connected layers at three scales, with an exit after each block of four."""
 
     name = "msdnet"
+    has_exits = True
     always_hashed = ("blocks", "head")
 
     blocks: Annotated[Integer, Field(ge=2, le=12)] = 5
@@ -101,7 +102,7 @@ class MSDNet(Network):
     def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
         return recipes.quick(train, optimizer)
 
-    def multiply_adds(self, classes: int, size: tuple[int, int]) -> list[tuple[int, int]]:
+    def multiply_adds(self, classes: int, size: Sequence[int]) -> list[tuple[int, int]]:
         """For one image, those of each block and those of its exit."""
 
         def total(convolutions: list[tuple[int, int, int]]) -> int:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.models import recipes
-from mpt_sweep.models.entry import Head, Network
+from mpt_sweep.models.entry import PLAIN_HEADS, Head, Network
 from mpt_sweep.specs.base import Line, Real
 from mpt_sweep.specs.runs import OUTLIER_PRIOR, UNIFORM_PRIOR, ImageSet, Training
 
@@ -56,12 +56,11 @@ class Pretrained(Network):
         """The network without its backbone, for inputs that are that backbone's features."""
         from torch import nn
 
-        from mpt_sweep.models.heads import FixedLength
-        from mpt_sweep.models.layers import Classifier
+        from mpt_sweep.models.heads import with_head
 
-        normalising = [FixedLength()] if self.head == "layer_norm" else []
-        last = nn.Linear(self.features, classes)
-        return Classifier(nn.Sequential(nn.Flatten(), *normalising), last)
+        # Under every head, the place of the backbone is then `ENCODER`.
+        stand_in = nn.Sequential(nn.Flatten()) if self.head in PLAIN_HEADS else nn.Flatten()
+        return with_head(stand_in, nn.Linear(self.features, classes), self.head)
 
     def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
         return (recipes.on_frozen if self.frozen else recipes.fine_tuning)(train, optimizer)
