@@ -119,6 +119,22 @@ def test_groups_shifted_sets_and_files_from_the_command_to_the_table(here):
     assert scores["file"].tolist() == [str(here / f"2027_01/{at}.png") for at in range(3)]
 
 
+def test_groups_and_lists_replace_each_other(here):
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/groups.yaml").write_text("# @package _global_\nood: {a: [1.10], b: svhn}")
+
+    def asked(*overrides):
+        points = compose(["--config-dir", "own", "experiment=groups", *overrides]).points
+        return [(each.data.ood_sets, dict(each.data.ood_groups)) for each in points]
+
+    assert asked() == [(("1.10", "svhn"), {"a": ("1.10",), "b": ("svhn",)})]
+    assert asked("ood=[mnist],{c:[x,1.10]},[y,{d:x}]") == [
+        (("mnist",), {}),
+        (("x", "1.10"), {"c": ("x", "1.10")}),
+        (("y", "x"), {"d": ("x",)}),
+    ]
+
+
 def test_held_out_images_keep_their_files(here):
     save_class_folders(here / "scans", GREY, LABELS)
     test = sets_of("dataset.path=scans", "dataset.size=8").splits.test
@@ -159,7 +175,7 @@ def test_shifted_classes_are_matched_by_name(here, layout):
         ("shifted=[nowhere]", "shifted: nowhere does not exist"),
         ("shifted=[short]", r"300 images, but labels has shape \(60,\)"),
         ("ood={mnist:[svhn],far:[mnist]}", "mnist is the name of a group and of a set"),
-        ("ood={near:[]}", "the group near has no sets"),
+        ("ood={near:[]}", "the group near needs a list of sets"),
         ("ood=[texture]", "Did you mean textures"),
     ],
 )

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytorch_ood.metrics.functional import calibration_error
+from second_device import DEVICE, second_device
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import log_loss, roc_auc_score
 from torch import nn
@@ -26,6 +27,7 @@ from mpt_sweep.planning.components import parse_component
 from mpt_sweep.report.collect import collect
 from mpt_sweep.specs.components import Component, Quantity
 from mpt_sweep.specs.evaluations import labels_of
+from mpt_sweep.specs.judged_sets import ShiftedSet
 from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.plans import save_plan
@@ -233,3 +235,19 @@ def test_pgd_is_swept_named_and_costed(tmp_path):
     for eps in (8, "8/0", "much", True, -0.1, "nan"):
         with pytest.raises(UserError, match=r"measurement\.eps.* such as 8/255"):
             parse_component("measurement", {"name": "pgd", "eps": eps})
+
+
+def test_another_device_gives_the_same_figures():
+    asked = {
+        "calibration": True,
+        "kept": ["softmax"],
+        "shifted": [ShiftedSet(name="again", parts=[TRAIN], severities=5)],
+        "chosen": [parse_component("measurement", {"name": "pgd", "eps": 0.1, "steps": 3})],
+    }
+    expected = figures(linear(), **asked)
+    with second_device():
+        data = {
+            name: replace(each, pixels=each.pixels.to(DEVICE), labels=each.labels.to(DEVICE))
+            for name, each in DATA.items()
+        }
+        assert figures(linear().to(DEVICE), data=data, **asked) == pytest.approx(expected, 1e-4)

@@ -92,7 +92,10 @@ def test_a_frozen_run_is_timms_network_and_needs_only_its_own_folder(tmp_path, p
 def test_figures_from_shared_features_are_those_of_the_whole_network(tmp_path, plan):
     publish(tmp_path / "net")
     # The test set spans two pieces, which must get the noise of one stream.
-    [trial] = plan("model.frozen=true", "detector=knn,odin", "+dataset.holdout=0.4", "lr=0.1")
+    more = ("keep_scores=true", "measurement=pgd", "measurement.images=30", "measurement.steps=2")
+    [trial] = plan(
+        "model.frozen=true", "detector=knn,odin", "+dataset.holdout=0.4", "lr=0.1", *more
+    )
     [folder] = finished(tmp_path, [trial])
     device, expected = (
         WorkerDevice(compose([f"cache_dir={tmp_path}/cache"]).execution, "cpu", id),

@@ -11,6 +11,8 @@ _TEXT_KEY = re.compile(
     r"|hydra\.launcher\.(partition|account|qos|constraint|gres|setup)"
     r"|hydra\.launcher\.\w+_parameters\.[\w-]+)"
 )
+# Its groups are put in a list, which replaces an earlier value. Hydra would merge a dict into it.
+_GROUPED_KEY = "ood"
 # In these, true and false are switches.
 _HAS_SWITCH = re.compile(r"same_code|.*_parameters\..*")
 _CALL = re.compile(r"\s*(range|glob|choice|sort|shuffle|tag|str|int|float|bool)\((.*)\)\s*")
@@ -52,8 +54,12 @@ def _quoted(key: str, value: str) -> str:
             key = f"{outer}.{name.rstrip(':').strip()}"
         if word in ("[", "{"):
             within.append((word, key))
+            if (word, key, bracket) == ("{", _GROUPED_KEY, ""):
+                return "[{"
         elif word in ("]", "}"):
             key = within.pop()[1] if bracket else key
+            if (word, key, bracket, len(within)) == ("}", _GROUPED_KEY, "{", 1):
+                return "}]"
         elif word and word[0] not in "'\"" and (_stays_text(key, word) or not word.isascii()):
             return name + "'" + word.replace("'", "\\'") + "'"
         return piece[0]
@@ -66,7 +72,9 @@ def as_written(key: str, parsed: Any, written: Any) -> Any:
     if isinstance(parsed, dict) and isinstance(written, dict):
         # An experiment's sweep holds overrides, so its keys start again from the top.
         prefix = "" if re.fullmatch(r"|hydra\.sweeper\.params|grids\.[^.]+", key) else f"{key}."
-        return {k: as_written(f"{prefix}{k}", v, written.get(k)) for k, v in parsed.items()}
+        found = {k: as_written(f"{prefix}{k}", v, written.get(k)) for k, v in parsed.items()}
+        is_grouped = not prefix and isinstance(found.get(_GROUPED_KEY), dict)
+        return found | {_GROUPED_KEY: [found[_GROUPED_KEY]]} if is_grouped else found
     if isinstance(parsed, list) and isinstance(written, list):
         return [as_written(key, *pair) for pair in zip(parsed, written, strict=True)]
     is_scalar = isinstance(parsed, int | float) and isinstance(written, str)

@@ -86,21 +86,25 @@ class DataRequest(Spec):
     validation_ood: Distinct = ()
     keep_scores: bool = False
     ood_split: OodSplit = "all"
-    # What `ood` holds if it is written as {near: [...], far: [...]}.
+    # Taken from `ood`, where they are written as {near: [...], far: [...]}.
     ood_groups: Groups = ()
     shifted: Distinct = ()
 
     @model_validator(mode="before")
     @classmethod
     def _take_groups(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(groups := fields.get("ood"), dict):
-            return fields
+        sets, groups = [], {}
+        for entry in _listed(fields.get("ood")):
+            if isinstance(entry, dict):
+                groups |= entry
+            else:
+                sets.append(entry)
         for name, entries in groups.items():
             if not re.fullmatch(r"[\w-]+", str(name)):
                 raise UserError(f"ood: a group's name has only letters, digits, _ and -: {name!r}")
-            if not entries and entries != 0:
-                raise UserError(f"ood: the group {name} has no sets")
-        return fields | {"ood": (), "ood_groups": tuple(groups.items())}
+            if not entries or isinstance(entries, dict):
+                raise UserError(f"ood: the group {name} needs a list of sets")
+        return fields | {"ood": sets, "ood_groups": tuple(groups.items())} if groups else fields
 
     @property
     def ood_sets(self) -> tuple[str, ...]:
