@@ -1,5 +1,11 @@
+import gc
 import sys
 
-from mpt_sweep.cli.main import main
+# A command mostly makes objects that it keeps, so searching them for garbage is wasted time.
+gc.set_threshold(50_000)
 
-sys.exit(main())
+from mpt_sweep.cli.main import main  # noqa: E402
+
+status = main()
+gc.freeze()  # spares the last search, at exit
+sys.exit(status)
