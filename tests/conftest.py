@@ -23,6 +23,14 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """SLURM's tests mostly wait, so two of the four processes start on them while two compute."""
+    waiting = [item for item in items if "cluster" in item.fixturenames]
+    others = [item for item in items if "cluster" not in item.fixturenames]
+    middle = max(0, len(items) // 2 - len(waiting[::2]))
+    items[:] = waiting[::2] + others[:middle] + waiting[1::2] + others[middle:]
+
+
 @pytest.fixture
 def project(tmp_path):
     made = Project(tmp_path)

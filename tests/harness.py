@@ -1,17 +1,22 @@
 """Runs the real command line in a scratch folder."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 from PIL import Image
 from sklearn.datasets import load_digits
+
+from mpt_sweep.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 TINY = ("epochs=2", "model.width=8", "noise_levels=[0.5]")
@@ -78,6 +83,19 @@ class Project:
 
     def run(self, *arguments, status=0):
         return self.finish(self.start(*arguments), status)
+
+    def call(self, *arguments, status=0):
+        """As `run`, but in this process, which saves seconds. What workers print is left out."""
+        with (
+            chdir(self.folder),
+            patch.dict(os.environ, self.environment, clear=True),
+            patch.object(sys, "argv", ["mpt_sweep", *map(str, arguments)]),
+            patch.object(sys, "path", [str(self.folder), *sys.path]),
+            redirect_stdout(output := io.StringIO()),
+            redirect_stderr(output),
+        ):
+            assert main() == status, output.getvalue()
+        return output.getvalue()
 
     def end_processes(self):
         for process in self._processes:

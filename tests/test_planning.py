@@ -1,5 +1,8 @@
 """From overrides to specs, tasks and workers."""
 
+from collections import Counter
+from random import Random
+
 import pytest
 import yaml
 from hydra import compose, initialize_config_dir
@@ -49,16 +52,18 @@ OVERRIDES = [
 @settings(max_examples=30)
 @given(st.lists(st.sampled_from(OVERRIDES), max_size=4))
 def test_planned_configs_equal_hydras_own_composition(lines):
+    random = Random(str(lines))
     with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         loader = GlobalHydra.instance().config_loader()
         master = loader.load_configuration("config", [], RunMode.MULTIRUN)
         parsed = OverridesParser.create(config_loader=loader).parse_overrides(lines)
         [points] = BasicSweeper.split_arguments(parsed, None)
-        theirs = [
-            OmegaConf.to_container(compose("config", point), resolve=True) for point in points
-        ]
+        # Composing is slow, so only some of the points are.
+        some = random.sample(points, min(3, len(points)))
+        theirs = [OmegaConf.to_container(compose("config", point), resolve=True) for point in some]
         ours = list(grid.expand(master, loader, lines))
-    assert sorted(map(yaml.dump, ours)) == sorted(map(yaml.dump, theirs))
+    assert len(ours) == len(points)
+    assert Counter(map(yaml.dump, theirs)) <= Counter(map(yaml.dump, ours))
 
 
 def test_every_training_setting_is_part_of_the_name():

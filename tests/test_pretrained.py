@@ -284,6 +284,7 @@ def test_after_prepare_workers_share_the_features_offline_and_through_a_kill(tmp
     project.environment |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_CACHE": str(tmp_path / "hub")}
     sweep = ["model=pretrained", "model.backbone=hf-hub:someone/net", "model.frozen=true"]
     sweep += ["dataset.size=64", "epochs=2", "seed=0,1", "workers=2", "threads=1"]
+    sweep += ["noise_levels=[0.5]"]
     try:
         assert "not fetched yet" in project.run(*sweep, "dry_run=true")
         project.run("prepare", *sweep)

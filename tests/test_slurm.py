@@ -9,11 +9,12 @@ import signal
 import socket
 import subprocess
 
+import numpy as np
 import psutil
 import pytest
 
 from cluster import SCRIPT
-from harness import ROOT, TINY, Project, wait_for
+from harness import ROOT, TINY, Project, digit_images, wait_for
 from mpt_sweep.store.claims import Claim, owner_of
 from watching import Board, stored_steps
 
@@ -46,7 +47,7 @@ LOGIN_SHELL = {
 def undisturbed(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("undisturbed"))
     project.add_troubles()
-    project.run(*TROUBLED)
+    project.call(*TROUBLED)
     return project.numbers()
 
 
@@ -81,10 +82,15 @@ def under_way(project, *more):
 
 
 def test_1080_runs_go_from_one_command_to_a_report(project, cluster):
+    images, labels = digit_images()
+    np.savez(project / "few.npz", images=images[:50], labels=labels[:50])
+    np.savez(project / "inverted.npz", images=255 - images[:10])
     output = project.run(
         "-m",
         "experiment=paper",
-        "dataset=digits",
+        "dataset=custom",
+        "dataset.path=few.npz",
+        "ood=[inverted.npz]",
         "seed=range(15)",
         *TINY,
         "epochs=1",

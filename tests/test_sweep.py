@@ -38,7 +38,7 @@ def test_the_demo_learns_and_a_repeat_trains_nothing(project):
 def undisturbed(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("undisturbed"))
     project.add_troubles()
-    project.run(*BUSY)
+    project.call(*BUSY)
     return project.numbers()
 
 
@@ -57,7 +57,7 @@ def test_an_interrupted_run_ends_bit_for_bit_the_same(project, undisturbed, how)
     assert project.files("checkpoint.safetensors")
     assert not project.records()
     slow.unlink()
-    project.run(*BUSY)
+    project.call(*BUSY)
     assert project.numbers() == undisturbed
     assert len(log.read_text().split()) <= 4 * 23 + (0 if how == "ctrl-c" else 2)
 
@@ -65,7 +65,7 @@ def test_an_interrupted_run_ends_bit_for_bit_the_same(project, undisturbed, how)
 def test_failures_are_named_and_retried_and_the_rest_finish(project):
     project.add_troubles()
     faults = [project.write("raise-2", ""), project.write("die-3", "")]
-    output = project.run("-m", "alpha=2,3,4,5", *TROUBLED, status=1)
+    output = project.call("-m", "alpha=2,3,4,5", *TROUBLED, status=1)
     assert "FAILED digits-loss-a2-" in output
     assert "SIGKILL" in output
     assert len(project.records()) == 2
@@ -73,7 +73,7 @@ def test_failures_are_named_and_retried_and_the_rest_finish(project):
     assert project.status()["by_axis"]["alpha"]["2"]["failed"] == 1
     for fault in faults:
         fault.unlink()
-    assert "2 done already, 2 to run" in project.run("-m", "alpha=2,3,4,5", *TROUBLED)
+    assert "2 done already, 2 to run" in project.call("-m", "alpha=2,3,4,5", *TROUBLED)
     assert not project.files("failure.json")
 
 
@@ -91,23 +91,23 @@ def test_mending_a_loss_clears_its_failures_and_a_stray_thread_blocks_nothing(pr
         *TINY,
     )
     project.write("own.py", broken)
-    assert "2 runs: 2 failed" in project.run(*command, status=1)
+    assert "2 runs: 2 failed" in project.call(*command, status=1)
     project.write("own.py", "from torch.nn.functional import cross_entropy as loss")
-    project.run(*command)
+    project.call(*command)
     assert [run["state"] for run in project.status()["runs"]] == ["finished"] * 2
 
 
 def test_divergence_is_a_result_and_chance_is_flagged(project):
-    output = project.run("-m", "lr=1e4,1e-12", *TINY)
+    output = project.call("-m", "lr=1e4,1e-12", *TINY)
     assert "1 diverged, 1 finished" in output
     assert "at chance" in output
     assert len(project.files("weights.safetensors")) == 1
-    assert "2 done already" in project.run("-m", "lr=1e4,1e-12", *TINY)
+    assert "2 done already" in project.call("-m", "lr=1e4,1e-12", *TINY)
 
 
 def test_a_new_measurement_reuses_the_weights_and_old_measurements(project):
     project.add_troubles()
-    project.run(*TROUBLED)
+    project.call(*TROUBLED)
     [path] = project.files("record.json")
     record = json.loads(path.read_text())
     # A value that no evaluation would give shows that it was not computed again.
@@ -115,7 +115,7 @@ def test_a_new_measurement_reuses_the_weights_and_old_measurements(project):
     path.write_text(json.dumps(record))
     project.write("raise-4", "")
     np.savez(project / "more.npz", images=255 - digit_images()[0][:100])
-    output = project.run(
+    output = project.call(
         "-m", *TROUBLED, "noise_levels=[0.5,2]", "extra_ood=[more.npz]", "detector=knn,react"
     )
     assert "1 to run, of which 1 only to be measured" in output
@@ -126,10 +126,10 @@ def test_a_new_measurement_reuses_the_weights_and_old_measurements(project):
 
 
 def test_a_damaged_record_is_named_and_never_overwritten(project):
-    project.run(*TINY)
+    project.call(*TINY)
     [path] = project.files("record.json")
     path.write_text("{")
-    assert f"{path} is unreadable" in project.run(*TINY, status=1)
+    assert f"{path} is unreadable" in project.call(*TINY, status=1)
     assert path.read_text() == "{"
 
 
@@ -140,11 +140,11 @@ def test_compilation_is_dropped_without_a_compiler(project):
 
 
 def test_the_paper_grid_is_listed_without_data(project):
-    output = project.run("-m", "experiment=paper", "dry_run=true", "hydra/launcher=slurm")
+    output = project.call("-m", "experiment=paper", "dry_run=true", "hydra/launcher=slurm")
     assert "1080 runs, 0 done" in output
     assert "22,196 PFLOP" in output
     assert "#SBATCH --array=0-63%64" in output
-    assert "72 runs" in project.run(
+    assert "72 runs" in project.call(
         "-m", "experiment=paper", "dataset=mnist", "seed=0", "dry_run=true"
     )
     assert not list(project.folder.iterdir())
@@ -181,7 +181,7 @@ def test_the_paper_grid_is_listed_without_data(project):
     ],
 )
 def test_bad_input_is_refused_before_any_work(project, arguments, cause):
-    output = project.run(*arguments.split(), status=2)
+    output = project.call(*arguments.split(), status=2)
     assert cause in output
     assert len(output.splitlines()) <= 2
     assert not list(project.folder.iterdir())
@@ -199,7 +199,7 @@ def test_experiment_files_as_people_save_them(project, start, line_end):
     lines = ["# @package _global_", "lr: 1e-3", "out_dir: données", "hydra:", "  sweeper:"]
     lines += ["    params:", "      seed: 0,1,2"]
     project.write("mine/experiment/own.yaml", start + line_end.join(lines))
-    output = project.run("prepare", "--config-dir", "mine", "experiment=own")
+    output = project.call("prepare", "--config-dir", "mine", "experiment=own")
     assert f"3 runs is ready in {project / 'données'}" in output
     listing = project.run("--config-dir", "mine", "experiment=own", "--cfg", "job")
     assert "lr: 0.001" in listing
@@ -215,4 +215,4 @@ def test_experiment_files_as_people_save_them(project, start, line_end):
 )
 def test_unusable_experiment_files_name_the_cause(project, content, cause):
     project.write("mine/experiment/own.yaml", content)
-    assert cause in project.run("--config-dir", "mine", "experiment=own", status=2)
+    assert cause in project.call("--config-dir", "mine", "experiment=own", status=2)

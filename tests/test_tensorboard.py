@@ -14,7 +14,7 @@ from mpt_sweep.specs.evaluations import Trial
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.survey import survey
 from samples import run_here
-from watching import Board, command, stored_steps
+from watching import Board, stored_steps
 
 STEPS_AN_EPOCH = 5
 
@@ -79,9 +79,7 @@ def test_a_run_does_not_fail_with_its_curves(tmp_path, make_trial, capsys):
     assert capsys.readouterr().err.count("could not be written") == 1
 
 
-def test_finished_runs_are_written_once_under_names_that_follow_the_sweep(
-    tmp_path, monkeypatch, capsys
-):
+def test_finished_runs_are_written_once_under_names_that_follow_the_sweep(tmp_path, project):
     def prepared():
         assert prepare_tensorboard(out, survey(out).entries).endswith(f"{out}/tensorboard")
         return Board(out / "tensorboard").scalars()
@@ -98,9 +96,9 @@ def test_finished_runs_are_written_once_under_names_that_follow_the_sweep(
     store(out, [({"lr": 0.1, "seed": 1}, None)])
     assert prepared().keys() == {"seed=0,lr=0.1", "seed=0,lr=0.2", "seed=1,lr=0.1"}
     assert files == {path: path.stat().st_mtime_ns for path in files}
-    command(monkeypatch, capsys, "forget", out, "--where", "seed=0", "--delete-results")
+    project.call("forget", out, "--where", "seed=0", "--delete-results")
     assert {path.name for path in (out / "tensorboard").iterdir()} == {"seed=1,lr=0.1", "mine"}
-    assert "seed=1" in command(monkeypatch, capsys, "show", out / "tensorboard/seed=1,lr=0.1")
+    assert "seed=1" in project.call("show", out / "tensorboard/seed=1,lr=0.1")
 
 
 def test_names_stay_text_and_distinct(tmp_path):
@@ -119,8 +117,7 @@ def test_the_released_format_is_written_too(tmp_path):
         assert len(stored_steps(entry.folder.path)) == len(entry.record.curves["loss"])
 
 
-def test_without_tensorboard_nothing_is_done(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_without_tensorboard_nothing_is_done(tmp_path, project, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.summary.writer.record_writer", None)
-    assert "pip install tensorboard" in command(monkeypatch, capsys, "tensorboard=true", status=2)
+    assert "pip install tensorboard" in project.call("tensorboard=true", status=2)
     assert not list(tmp_path.iterdir())

@@ -5,7 +5,6 @@ import math
 import re
 import shlex
 import shutil
-from functools import partial
 from itertools import count
 
 import pytest
@@ -30,14 +29,12 @@ from mpt_sweep.store.survey import survey
 from mpt_sweep.terminal import plot
 from mpt_sweep.training.trainer import Trainer
 from samples import image_set, run_here, trial
-from watching import command
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
-    return partial(command, monkeypatch, capsys)
+def run(project):
+    project.environment["COLUMNS"] = "80"
+    return project.call
 
 
 def test_a_plot_puts_each_value_in_its_place():

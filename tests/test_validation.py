@@ -390,7 +390,7 @@ def test_a_curve_never_mixes_two_validation_sets(tmp_path, make_trial):
 
 def test_a_killed_run_ends_the_same_and_outliers_are_added_without_training(project):
     sweep = (*TINY, "epochs=12", "validation=0.1", "threads=1", "ood=[]")
-    output = project.run(*sweep, "out_dir=calm")
+    output = project.call(*sweep, "out_dir=calm")
     assert re.search(r"train +val +test", output)
     process = project.start(*sweep, "checkpoint_seconds=0")
 
@@ -411,7 +411,7 @@ def test_a_killed_run_ends_the_same_and_outliers_are_added_without_training(proj
 
     [before], [weights] = project.records().values(), project.files("weights.safetensors")
     written = weights.stat().st_mtime_ns
-    assert "val AUROC" in project.run(*sweep, "validation_ood=[photos]")
+    assert "val AUROC" in project.call(*sweep, "validation_ood=[photos]")
     [after] = project.records().values()
     assert (weights.stat().st_mtime_ns, after["curves"]) == (written, before["curves"])
     assert len(after["curves"]["validation_accuracy"]) == 12

@@ -1,22 +1,9 @@
-"""Helpers for the tests of what is shown of a sweep."""
-
-import sys
+"""Reads event files back with TensorBoard's own readers."""
 
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.util.tensor_util import make_ndarray
-
-from mpt_sweep.cli.main import main
-
-
-def command(monkeypatch, capsys, *arguments, status=0):
-    """The output of the command line, run in this process."""
-    monkeypatch.setattr(sys, "argv", ["mpt_sweep", *map(str, arguments)])
-    capsys.readouterr()
-    ended, output = main(), capsys.readouterr()
-    assert ended == status, output
-    return output.out + output.err
 
 
 class Board:
