@@ -191,5 +191,5 @@ def test_every_entry_has_a_config_file_with_its_defaults():
             unwritten = {"fingerprint", "arguments", "input_mean", "input_std", *entry.measured}
             defaults = entry(**required).model_dump(exclude=unwritten)
             # Stored runs without a head have the linear one, but new runs should not.
-            head = {"head": "layer_norm"} if "head" in defaults else {}
+            head = {"head": "layer_norm"} if defaults.get("head") else {}
             assert written == {"name": name} | defaults | head

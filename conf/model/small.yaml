@@ -3,3 +3,4 @@ name: crelu
 depth: 3
 width: 32
 init: he
+head: null

@@ -41,7 +41,10 @@ class Decomposed(nn.Module):
         self.bias = last.bias if kind == "godin_inner" else None
         for weight in self.parameters():
             weight.decays = False  # type: ignore[attr-defined]
-        self.g = nn.Sequential(nn.Linear(last.in_features, 1, bias=False), nn.BatchNorm1d(1))
+        normalising = nn.BatchNorm1d(1)
+        # So g starts near a half for every image. From 1, prior images can give it any value.
+        nn.init.constant_(normalising.weight, 0.01)
+        self.g = nn.Sequential(nn.Linear(last.in_features, 1, bias=False), normalising)
 
     def h(self, features: Tensor) -> Tensor:
         """The numerators, as images × classes."""

@@ -17,10 +17,7 @@ if TYPE_CHECKING:
     from mpt_sweep.evaluation.detector import Detector
 
 NEEDS_EXITS = "detector=mood needs a network with several exits: choose model=msdnet"
-NEEDS_DECOMPOSED_HEAD = (
-    "detector=godin needs a network that is trained with model.head=godin. Every model but crelu "
-    "and small takes that head, as in model=compact model.head=godin"
-)
+NEEDS_DECOMPOSED_HEAD = "detector=godin needs a network that is trained with model.head=godin"
 
 
 class Odin(DetectorEntry):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.models import recipes
-from mpt_sweep.models.entry import Network
+from mpt_sweep.models.entry import Head, Network
 from mpt_sweep.specs.base import Integer
 from mpt_sweep.specs.runs import ImageSet
 
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class CReLUNetwork(Network):
-    """Unpadded 3×3 convolutions with CReLU between them. A logit is the maximum of its last map."""
+    """Unpadded 3×3 convolutions with CReLU between them. A logit is the maximum of its last map.
+
+    With a `head`, the last convolution gives 2 × `width` maps, whose maxima are its features.
+    """
 
     name = "crelu"
     always_hashed = ("depth", "width", "init")
@@ -24,26 +27,35 @@ class CReLUNetwork(Network):
     depth: Annotated[Integer, Field(ge=2, le=200)] = 12
     width: Annotated[Integer, Field(ge=1, le=2048)] = 64
     init: Literal["default", "he"] = "default"
+    head: Head | None = None
 
     def _channels(self, classes: int) -> list[tuple[int, int]]:
         """Into and out of each convolution."""
         middle = [(2 * self.width, self.width)] * (self.depth - 2)
-        return [(3, self.width), *middle, (2 * self.width, classes)]
+        return [
+            (3, self.width),
+            *middle,
+            (2 * self.width, 2 * self.width if self.head else classes),
+        ]
 
     def build(self, classes: int, size: tuple[int, int]) -> "Classifier":
         from torch import nn
 
+        from mpt_sweep.models.heads import with_head
         from mpt_sweep.models.layers import Classifier, CReLU, SpatialMaximum
 
         layers = [nn.Conv2d(*channels, 3) for channels in self._channels(classes)]
         if self.init == "he":
             for index, layer in enumerate(layers):
                 variance = (2 if index else 1) / (9 * layer.in_channels)
-                scale = 0.1 if layer is layers[-1] else 1
+                scale = 0.1 if layer is layers[-1] and not self.head else 1
                 nn.init.normal_(layer.weight, std=scale * math.sqrt(variance))
                 nn.init.zeros_(layer.get_parameter("bias"))
         backbone = nn.Sequential(*(module for layer in layers[:-1] for module in (layer, CReLU())))
-        return Classifier(backbone, nn.Sequential(layers[-1], SpatialMaximum()))
+        maxima = nn.Sequential(layers[-1], SpatialMaximum())
+        if self.head is None:
+            return Classifier(backbone, maxima)
+        return with_head(backbone + maxima, nn.Linear(2 * self.width, classes), self.head)
 
     def recipe(self, train: ImageSet, optimizer: str | None) -> recipes.Recipe:
         return recipes.PAPER
