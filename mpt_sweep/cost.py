@@ -91,10 +91,11 @@ def core_seconds(trial: Trial) -> float:
     return _training_seconds(trial) + 2 * evaluation_flops(trial) / _BFLOAT16_RATE
 
 
-def core_seconds_here(trial: Trial) -> float:
+def core_seconds_here(trial: Trial, *, trained: bool = False) -> float:
     """A rough time on one core of this processor, if every prior image needs a backward pass."""
     training, evaluation = _rates_here(trial.run.settings)
-    return _training_seconds(trial, training) + evaluation_flops(trial) / evaluation
+    measuring = evaluation_flops(trial) / evaluation
+    return measuring if trained else measuring + _training_seconds(trial, training)
 
 
 def _rates_here(settings: Training) -> tuple[float, float]:

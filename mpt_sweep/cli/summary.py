@@ -64,13 +64,14 @@ def dry_run(backlog: Backlog, out_dir: Path) -> tuple[str, list[Trial]]:
         training = cost.training_flops(run) + cost.curve_flops(entry.trial)
         row["PFLOP"] = f"{training / 1e15:.3g}"
         flops += training if step in ("to train", "to resume") else 0
+    seconds = sum(cost.core_seconds_here(e.trial, trained=bool(e.record)) for e in pending)
     petaflop = f"{flops / 1e15:,.0f}" if flops >= 1e17 else f"{flops / 1e15:.3g}"
     lines = [
         _table(rows),
         f"Dry run: {plural(len(trials), 'run')}, {len(trials) - len(pending)} done, "
         f"{len(pending)} to run.",
         f"Training left: {petaflop} PFLOP at most. On one core of this processor, roughly "
-        f"{duration(sum(cost.core_seconds_here(e.trial) for e in pending))} with evaluation.",
+        f"{duration(seconds)} with evaluation.",
         "To measure a GPU, or a cluster's: python -m mpt_sweep check",
     ]
     if any(trial.run.settings.model.target for trial in trials):

@@ -13,7 +13,6 @@ from mpt_sweep.data.files import (
     SPLIT_WORDS,
     Folder,
     SplitName,
-    image_files,
     is_array,
     is_image,
     is_table,
@@ -47,7 +46,7 @@ def labelled_set(dataset: DatasetRequest) -> Source:
     A validation split that is not needed for testing is offered for validation.
     """
     assert dataset.path
-    search = _Search(dataset)
+    search = Search(dataset)
     found = search.training(dataset.path)
     source, others = Source({"train": found.train}, search.notes), list(found.others)
     if dataset.test_path:
@@ -67,87 +66,13 @@ def labelled_set(dataset: DatasetRequest) -> Source:
     return source
 
 
-def unlabelled_set(path: Path, image_dir: Path | None = None, *, test_only: bool = False) -> Source:
-    """Every image at `path`, whatever its label. With `test_only`, its test split if any."""
-    _check_exists(path)
-    if path.is_dir():
-        folder = trees.test_split(Folder(path)) if test_only else Folder(path)
-        return Source({"all": parts.of_files(str(folder.path), *image_files(folder))})
-    if is_table(path.name):
-        table = _table_apart(path, image_dir, None)
-        entries = table.entries(labelled=False)
-        if test_only and (split := _for_testing(groups := _by_split(entries))):
-            entries = groups[split]
-        images = sorted({entry.image for entry in entries})
-        return Source({"all": parts.of_files(_described(table), images)})
-    splits = _array_splits(path)
-    chosen = list(splits)[:1] if is_array(path.name) else sorted(splits, key=split_order)
-    if None in chosen:
-        chosen = [None]
-    elif test_only and (split := _for_testing(chosen)):
-        chosen = [split]
-    return Source({str(each): parts.of_arrays(splits[each], labelled=False) for each in chosen})
-
-
-def _for_testing(splits: Collection[SplitName | None]) -> SplitName | None:
-    return "test" if "test" in splits else "val" if "val" in splits else None
-
-
-def _table_apart(path: Path, image_dir: Path | None, label_column: str | None) -> Table:
-    """A table that is not one of the training set's."""
-    try:
-        return Table(path, Folder(path.parent), None, label_column)
-    except UserError:
-        # image_dir is first of all the training set's, whose file names may be these too.
-        if image_dir is None:
-            raise
-        return Table(path, Folder(path.parent), image_dir, label_column)
-
-
-def shifted_set(path: Path, dataset: DatasetRequest, classes: Collection[str]) -> Source:
-    """The labelled images at `path`, or its test split; or each corruption in a folder of them."""
-    _check_exists(path)
-    search = _Search(dataset.but(image_dir=None))
-    if path.is_dir():
-        top = trees.test_split(Folder(path))
-        if corruptions := _corruptions(top):
-            return Source({file.stem: labelled_arrays(file, "test") for file in corruptions})
-        if file := _split_arrays(top, "test"):
-            part: Part | None = labelled_arrays(file, "test")
-        else:
-            part = search.test_folder(
-                top, classes, Folder(top.path.parent) if top.path != path else None
-            )
-    elif is_table(path.name):
-        part = search.split_rows(
-            _table_apart(path, dataset.image_dir, dataset.label_column), "test"
-        )
-    else:
-        part = labelled_arrays(path, "test")
-    if part is None:
-        raise UserError(
-            f"shifted: {path} has no labelled images; put each in a folder named for its class, "
-            "or give a table of labels"
-        )
-    return Source({name_of(path): part})
-
-
-def _corruptions(top: Folder) -> list[Path]:
-    """The arrays of images that share one labels.npy, as CIFAR-10-C is published."""
-    while len(top.folders) == 1 and not top.files:
-        [top] = top.folders.values()
-    files = [Path(path) for name, path in top.files.items() if is_array(name)]
-    found = [f for f in files if f.stem != "classes" and not arrays.is_labels(f.stem)]
-    return found if "labels.npy" in top.files else []
-
-
 def labelled_arrays(path: Path, split: SplitName) -> Part:
     """The arrays of a file that was given as `split`."""
     return _labelled(_arrays_for(path, split))
 
 
 def _arrays_for(path: Path, split: SplitName) -> ArraySplit:
-    splits = _array_splits(path)
+    splits = array_splits(path)
     stated = None if is_array(path.name) else splits.get(None) or splits.get(split)
     return stated or _first(splits)
 
@@ -156,16 +81,19 @@ def _first(splits: dict[SplitName | None, ArraySplit]) -> ArraySplit:
     return next(iter(splits.values()))
 
 
-def _check_exists(path: Path) -> None:
+def check_exists(path: Path) -> None:
+    """Raise `MissingData` if it does not."""
     if not path.exists():
         raise MissingData(f"{path} does not exist")
 
 
-def _described(table: Table) -> str:
+def described(table: Table) -> str:
+    """A table as the origin of a part."""
     return f"{table.path} (images in {table.root})"
 
 
-def _array_splits(path: Path) -> dict[SplitName | None, ArraySplit]:
+def array_splits(path: Path) -> dict[SplitName | None, ArraySplit]:
+    """The splits of an .npz, or of an .npy and the files beside it."""
     if is_array(path.name):
         siblings = filter(is_array, Folder(path.parent).files.values())
         return arrays.splits_beside_npy(path, map(Path, siblings))
@@ -197,7 +125,9 @@ class _Found:
 
 
 @dataclass(frozen=True)
-class _Search:
+class Search:
+    """Finds the labelled splits of one data set, and gathers notes on what it leaves."""
+
     dataset: DatasetRequest
     notes: list[str] = field(default_factory=list)
     # A test table that has only these columns of the training table's is unlabelled.
@@ -205,7 +135,7 @@ class _Search:
 
     def training(self, path: Path) -> _Found:
         """The training split at `path`, with the splits that belong to it."""
-        _check_exists(path)
+        check_exists(path)
         if path.is_dir():
             return self._tree(Folder(path))
         if is_table(path.name):
@@ -214,7 +144,7 @@ class _Search:
 
     def stated(self, path: Path, split: SplitName, found: _Found) -> Part:
         """The split that `dataset.test_path` or `dataset.validation_path` names."""
-        _check_exists(path)
+        check_exists(path)
         if path.is_dir():
             part = self.test_folder(Folder(path), found.classes)
         elif is_table(path.name):
@@ -229,7 +159,7 @@ class _Search:
     # Arrays
 
     def _from_arrays(self, path: Path) -> _Found:
-        splits = _array_splits(path)
+        splits = array_splits(path)
         if is_array(path.name) and next(iter(splits)) != "train":
             return _Found(_labelled(_first(splits)), [])
         own = next((splits.pop(each) for each in (None, "train") if each in splits), None)
@@ -274,11 +204,11 @@ class _Search:
         members = tables.by_class(table.path, entries)
         twice = len(entries) - sum(map(len, members.values()))
         notes = [f"{table.path}: {twice:,} rows repeat an earlier one, and count once."]
-        origin = f"the {split} rows of {_described(table)}" if split else _described(table)
+        origin = f"the {split} rows of {described(table)}" if split else described(table)
         return parts.of_classes(origin, members, notes if twice else [])
 
     def _from_table(self, table: Table, home: Folder) -> _Found:
-        groups = _by_split(table.entries(labelled=True))
+        groups = by_split(table.entries(labelled=True))
         self.not_labels.update(table.other_headings())
         if len(groups) > 1 and "train" not in groups:
             raise UserError(f"{table.path} has no training rows, only {some(list(groups))}")
@@ -306,7 +236,7 @@ class _Search:
 
     def split_rows(self, table: Table, wanted: SplitName) -> Part | None:
         """The table's rows of that split, or else of the nearest that it has."""
-        groups = _by_split(table.entries(labelled=True, ignored=self.not_labels))
+        groups = by_split(table.entries(labelled=True, ignored=self.not_labels))
         split = next((each for each in (wanted, "val") if each in groups), next(iter(groups)))
         return self._rows(table, groups[split], split)
 
@@ -345,7 +275,7 @@ class _Search:
         train = trees.training_folder(folder)
         inner = trees.unwrap(train) if train else []
         classes = (inner or levels)[-1]
-        if train is None and (file := _split_arrays(folder, "train")):
+        if train is None and (file := split_arrays(folder, "train")):
             return self._from_arrays(file)
         others = trees.other_folders(folder, train) if train else []
         if table := self._deciding_table([*levels, *inner], classes):
@@ -421,7 +351,8 @@ def _names_a_list(name: str) -> bool:
     return bool(split_in(name) or listing & set(words(name)))
 
 
-def _by_split(entries: list[Entry]) -> dict[SplitName | None, list[Entry]]:
+def by_split(entries: list[Entry]) -> dict[SplitName | None, list[Entry]]:
+    """A table's rows by split, the training rows first."""
     groups: dict[SplitName | None, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(entry.split, []).append(entry)
@@ -438,7 +369,7 @@ def _twins(path: Path, home: Folder) -> list[Path]:
     return [Path(home.files[n]) for n in sorted(others, key=lambda n: split_order(split_in(n)))]
 
 
-def _split_arrays(folder: Folder, split: SplitName) -> Path | None:
+def split_arrays(folder: Folder, split: SplitName) -> Path | None:
     """The file of a split's arrays, in a folder that has no images."""
     names = [n for n in folder.files if n.endswith((".npz", ".npy")) and n != "classes.npy"]
     if not names or any(map(is_image, folder.all_files)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpt_sweep.data import layouts, repeats, sources
+from mpt_sweep.data import further_sets, layouts, repeats, sources
 from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.files import SplitName, composed, some
 from mpt_sweep.data.images import Images, Shape
@@ -294,7 +294,7 @@ class Preparer:
     def _one_shifted(self, path: Path, request: DataRequest, splits: Splits) -> ShiftedSet:
         train, name = splits.train, layouts.name_of(path)
         class_names = self.cache.summaries[train].class_names
-        source = layouts.shifted_set(path, request.dataset, class_names)
+        source = further_sets.shifted_set(path, request.dataset, class_names)
         shape, bits = Shape(*train.size), train.bit_depth or request.dataset.bit_depth
         training = self._labelled_source(request).parts["train"]
 

@@ -5,7 +5,7 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from mpt_sweep.data import archives, layouts, named
+from mpt_sweep.data import archives, further_sets, layouts, named
 from mpt_sweep.data.files import Folder, SplitName, image_files
 from mpt_sweep.data.parts import Candidate, Part, Source, of_files, stamp
 from mpt_sweep.errors import MissingData, UserError, suggestion
@@ -46,7 +46,9 @@ def _unlabelled_by_name(
     present = _npz_files(name, data_dir)
     splits = [only] if only and (only in present or only in published_splits(name)) else _SPLITS
     if files := [present[split] for split in splits if split in present]:
-        found = (part for path in files for part in layouts.unlabelled_set(path).parts.values())
+        found = (
+            part for path in files for part in further_sets.unlabelled_set(path).parts.values()
+        )
         return Source({part.origin: part for part in found})
     parts = (_archived if name in OUTLIER_SETS else _known)(name, data_dir, downloads).parts
     return Source({split: part for split, part in parts.items() if split in splits})
@@ -133,7 +135,9 @@ def ood_source(
     With `only`, a set that has that split gives no other. A path is never narrowed to `train`.
     """
     if path := _own_path(entry):
-        return layouts.unlabelled_set(path, request.dataset.image_dir, test_only=only == "test")
+        return further_sets.unlabelled_set(
+            path, request.dataset.image_dir, test_only=only == "test"
+        )
     return _unlabelled_by_name(entry, request.data_dir, downloads, only)
 
 

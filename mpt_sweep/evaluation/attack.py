@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mpt_sweep import streams
 from mpt_sweep.device_images import inference_batch
 from mpt_sweep.evaluation import scores
-from mpt_sweep.evaluation.batching import Batcher
+from mpt_sweep.evaluation.batching import Batcher, Work
 from mpt_sweep.evaluation.inputs import Inputs
 
 # Input values that are attacked together, so that the images still standing fill whole batches.
@@ -53,12 +53,13 @@ class Attack:
         self, clean: Tensor, moved: Tensor, labels: Tensor, pause: Callable[[], None]
     ) -> int:
         steps = (partial(self._advance, each) for each in np.geomspace(*_SHARPNESS, self._steps))
-        for stage in (self._check_clean, *steps, self._check_moved):
+        stages: list[Work] = [self._check_clean, *steps, self._check_moved]
+        for stage in stages:
             found: list[dict[str, Tensor]] = []
             for piece in self._pieces(len(labels), clean):
                 pause()
                 batch = (each[piece] for each in (clean, moved, labels))
-                found += self._batcher.map(stage, *batch, kind=type(stage))
+                found += self._batcher.map(stage, *batch, kind=isinstance(stage, partial))
             right = torch.cat([each["right"] for each in found])[: len(labels)]
             if not len(rows := right.nonzero()[:, 0]):
                 return 0

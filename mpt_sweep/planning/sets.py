@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mpt_sweep.data import layouts, sources
+from mpt_sweep.data import further_sets, layouts, sources
 from mpt_sweep.data.labels import held_count
 from mpt_sweep.data.prepare import Preparer, Splits, dataset_name
 from mpt_sweep.errors import MissingData
@@ -103,7 +103,7 @@ def _expected_shifted(request: DataRequest, splits: Splits) -> tuple[ShiftedSet,
     """Without the training images their classes cannot be checked, so they are only counted."""
     found, side = [], splits.train.height
     for path in (absolute(Path(entry)) for entry in request.shifted):
-        parts = layouts.shifted_set(path, request.dataset, ()).parts.values()
+        parts = further_sets.shifted_set(path, request.dataset, ()).parts.values()
         count = sum(len(p.labels.load()) if p.labels else p.file_count for p in parts)
         name = layouts.name_of(path)
         found.append(ShiftedSet(name=name, parts=(_stand_in(name, "test", count, side),)))

@@ -9,7 +9,7 @@ from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.report.collect import Collection
 from mpt_sweep.report.labels import differing, group_numbers
 from mpt_sweep.report.where import matching
-from mpt_sweep.specs.evaluations import Scale
+from mpt_sweep.specs.measurements import OOD_METRICS, Scale
 from mpt_sweep.specs.runs import as_text
 from mpt_sweep.terminal import columns, listed, plural
 
@@ -63,6 +63,9 @@ def criterion(collection: Collection, runs: pd.DataFrame, by: str) -> Criterion:
 
 
 def _validation_figures(collection: Collection, runs: pd.DataFrame) -> list[str]:
+    def is_by_set(figure: str) -> bool:
+        return figure.split("_")[1] in OOD_METRICS
+
     ways = {
         (tuple(collection.scales[at]), tuple(s.name for s in evaluation.validation_ood)): None
         for at in runs.index
@@ -73,7 +76,7 @@ def _validation_figures(collection: Collection, runs: pd.DataFrame) -> list[str]
         for figures, outliers in ways
         for figure in figures
         if figure.startswith("validation_") and figure not in collection.chosen
-        for name in (figure, *(f"{figure}@{s}" for s in outliers if figure != DEFAULT_CRITERION))
+        for name in (figure, *(f"{figure}@{s}" for s in outliers if is_by_set(figure)))
     )
     return list(dict.fromkeys(names))
 

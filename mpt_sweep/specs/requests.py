@@ -93,7 +93,7 @@ class DataRequest(Spec):
     @model_validator(mode="before")
     @classmethod
     def _take_groups(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        sets, groups = [], {}
+        sets, groups = [], dict[object, object]()
         for entry in _listed(fields.get("ood")):
             if isinstance(entry, dict):
                 groups |= entry
