@@ -230,6 +230,12 @@ def test_a_prior_is_the_training_split_whatever_the_evaluation(here):
     assert sets_of("ood=[mnist]", "ood_fit=pad", "ood_split=test", prior="svhn") == prior
 
 
+def test_a_prior_loses_the_images_that_the_data_has_too(here):
+    np.savez("mixed.npz", images=DIGITS[[0, 100, 1, 399, 2]])
+    prior = sets_of("ood=[]", prior="mixed.npz")
+    assert contents(Cache(here / "results/cache").load(prior)) == expected([0, 1, 2])
+
+
 @pytest.mark.parametrize(
     ("overrides", "prior", "cause"),
     [
@@ -240,7 +246,7 @@ def test_a_prior_is_the_training_split_whatever_the_evaluation(here):
         ("ood=[mnist] ood_fit=pad", "one.npz", "1 of its 9 .* judged set mnist"),
         ("ood=[mnist] ood_split=test", "one.npz", "1 of its 9 .* judged set mnist"),
         ("shifted=[digits-C]", "first.npz", "5 of its 5 .* judged set digits-C"),
-        ("ood=[]", "digits", "240 of its 1,797 images are also own training images"),
+        ("ood=[]", "digits", "the prior digits: of 1,797 images, 240 repeat own training"),
     ],
 )
 def test_a_prior_that_is_also_judged_is_refused(here, overrides, prior, cause):

@@ -62,6 +62,10 @@ class Cache:
         except (OSError, ValueError):
             return None
 
+    def holds(self, images: ImageSet) -> bool:
+        """Whether the set's files are there, which in a dry run they need not be."""
+        return all(path.exists() for path in self._files(images))
+
     def backbone(self, fingerprint: str) -> Path:
         """The file of a pretrained network's weights."""
         return self.folder / "backbones" / f"{fingerprint}.safetensors"
@@ -100,7 +104,7 @@ class Cache:
         except (OSError, ValueError, EOFError, BadZipFile):
             return []
         known = [images for images, *_ in entries]
-        return known if all(path.exists() for each in known for path in self._files(each)) else []
+        return known if all(map(self.holds, known)) else []
 
     def _put(self, name: str, split: Split, images: Images) -> ImageSet:
         count, height, width, _ = images.pixels.shape

@@ -254,11 +254,13 @@ class Preparer:
     ) -> ImageSet:
         """Outliers to train on, at the training size: a named set's training split, or a path.
 
-        It is refused if it has any image of the splits or of the `judged` sets.
+        It loses the images that it shares with the splits, and is refused if it shares any with
+        the `judged` sets: those can change, and must not decide what a run is trained on.
         """
         check_prior_name(request, entry)
         images, source = self._unlabelled(entry, request, splits.train, only="train")
-        others = splits.described() | {f"images of the judged set {s.name}": s for s in judged}
+        images = self._apart_from(splits, images)
+        others = {f"images of the judged set {each.name}": each for each in judged}
         if (request.ood_fit, request.ood_split) != ("resize", "all"):
             # Padded or left out, the same images would not be recognised.
             read = {each.name for each in judged if each.fingerprint}
@@ -273,11 +275,34 @@ class Preparer:
             ):
                 raise UserError(
                     f"prior={entry}: {count:,} of its {images.count:,} images are also {label}. "
-                    "Outliers for training must lie apart from the data and from all that is judged"
+                    "Outliers for training must lie apart from all that is judged"
                 )
         self.notes.append(f"The prior {images.name} is {source.origin}")
         self._note_reading(images, source)
         return images
+
+    def _apart_from(self, splits: Splits, images: ImageSet) -> ImageSet:
+        """Even CIFAR-100's training set has one of CIFAR-10's test images."""
+        summaries, own = self.cache.summaries, splits.described()
+        theirs = {
+            label: summaries[each].digests for label, each in own.items() if each in summaries
+        }
+        repeats.compare(f"the prior {images.name}", summaries[images].digests, theirs)
+        count = sum(repeats.shared(summaries[images].digests, each) for each in theirs.values())
+        if not count or (self.cache.read_only and not self.cache.holds(images)):
+            return images
+
+        def without_them() -> dict[Split, Images]:
+            whole = self.cache.load(images)
+            return {"train": whole.take(~repeats.are_among(whole.pixels, theirs.values()))}
+
+        recipe = [each.fingerprint for each in (images, *own.values())]
+        [kept] = self.cache.get(images.name, recipe, without_them)
+        left_out = images.count - kept.count
+        self.notes.append(
+            f"The prior {images.name} loses {left_out:,} that {splits.train.name} has too."
+        )
+        return kept
 
     def shifted(self, request: DataRequest, splits: Splits) -> tuple[ShiftedSet, ...]:
         """The further labelled sets, at the training size and in order of name."""

@@ -1,7 +1,7 @@
 """Finds the images that two sets share, pixel for pixel."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -13,9 +13,13 @@ _SAME_SET = 0.9
 
 def image_digests(pixels: np.ndarray) -> np.ndarray:
     """A 64-bit digest of each image, in sorted order."""
+    return np.sort(_digests(pixels))
+
+
+def _digests(pixels: np.ndarray) -> np.ndarray:
     rows = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
     digests = b"".join([hashlib.sha1(row, usedforsecurity=False).digest()[:8] for row in rows])
-    return np.sort(np.frombuffer(digests, "<u8"))
+    return np.frombuffer(digests, "<u8")
 
 
 def _among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -25,6 +29,11 @@ def _among(digests: np.ndarray, others: np.ndarray) -> np.ndarray:
 def shared(digests: np.ndarray, others: np.ndarray) -> int:
     """How many images of one set are in another."""
     return int(_among(digests, others).sum())
+
+
+def are_among(pixels: np.ndarray, others: Iterable[np.ndarray]) -> np.ndarray:
+    """For each image, whether it is in any of the sets that have these digests."""
+    return np.isin(_digests(pixels), np.concatenate(list(others)))
 
 
 def compare(
