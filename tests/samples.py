@@ -99,13 +99,6 @@ def finish(trainer):
     return trainer
 
 
-def plan(folder, *overrides):
-    """The trials of a command, which `run_here` can run in any folder under this one."""
-    places = (f"out_dir={folder / 'results'}", f"cache_dir={folder / 'cache'}")
-    composed = compose([*places, f"data_dir={folder / 'data'}", *overrides])
-    return make_trials(composed.points, composed.execution)[0]
-
-
 def run_here(folder, trials, device="cpu", stopping=lambda: False, **options):
     """As one pack of a worker, but in this process. Returns how each ended."""
     folder.mkdir(exist_ok=True)

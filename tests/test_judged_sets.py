@@ -233,7 +233,7 @@ def test_a_prior_is_the_training_split_whatever_the_evaluation(here):
 def test_a_prior_loses_the_images_that_the_data_has_too(here):
     np.savez("mixed.npz", images=DIGITS[[0, 100, 1, 399, 2]])
     prior = sets_of("ood=[]", prior="mixed.npz")
-    assert contents(Cache(here / "results/cache").load(prior)) == expected([0, 1, 2])
+    assert contents(Cache(here / "cache").load(prior)) == expected([0, 1, 2])
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,7 @@ def test_every_training_setting_is_part_of_the_name():
         "model": {"name": "crelu"},
     }
     changes |= {"optimizer": "adamw", "warmup": 5, "clip": 1, "prior": Component(name="other")}
+    changes |= {"input_noise": 0.1, "weights": {"name": "best.pt", "fingerprint": "ab"}}
     assert changes.keys() == type(training()).model_fields.keys()
     names = {training(**{key: value}).name for key, value in changes.items()}
     assert len(names | {training().name}) == len(changes) + 1

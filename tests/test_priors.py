@@ -20,7 +20,7 @@ from mpt_sweep.training.build import PriorSetting
 from mpt_sweep.training.chains import Chains
 from mpt_sweep.training.method import Forward
 from mpt_sweep.training.trainer import Trainer
-from samples import digits, on_device, plan, run_here, training
+from samples import digits, on_device, planned, run_here, training
 
 
 @st.composite
@@ -136,7 +136,7 @@ def test_a_set_is_known_by_its_images_and_each_loss_gets_its_usual_prior(tmp_pat
     moved = tmp_path / "2027_01" / blobs.name
     moved.parent.mkdir()
     moved.write_bytes(blobs.read_bytes())
-    trials = plan(tmp_path, "loss=cross_entropy,joint_ce,jem", f"prior=auto,{blobs},{moved}")
+    trials = planned(tmp_path, "loss=cross_entropy,joint_ce,jem", f"prior=auto,{blobs},{moved}")
     flat = [each.run.settings.flat() for each in trials]
     assert [(each["loss"], each["prior"]) for each in flat] == [
         ("cross_entropy", "uniform"),
@@ -148,7 +148,7 @@ def test_a_set_is_known_by_its_images_and_each_loss_gets_its_usual_prior(tmp_pat
     # Three passes over a real image and a sample, and twenty steps of two over the sample.
     assert cost.training_flops(trials[3].run) / cost.training_flops(trials[0].run) == 46 / 3
     np.savez(moved, images=np.load(blobs)["images"][1:])
-    assert plan(tmp_path, f"prior={moved}")[0].name != trials[2].name
+    assert planned(tmp_path, f"prior={moved}")[0].name != trials[2].name
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_set_is_known_by_its_images_and_each_loss_gets_its_usual_prior(tmp_pat
 )
 def test_priors_that_cannot_be_right_are_refused(tmp_path, blobs, overrides, cause):
     with pytest.raises(UserError, match=cause):
-        plan(tmp_path, *(each.format(blobs=blobs) for each in overrides))
+        planned(tmp_path, *(each.format(blobs=blobs) for each in overrides))
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_priors_that_cannot_be_right_are_refused(tmp_path, blobs, overrides, cau
 )
 def test_each_system_learns_and_ends_the_same_after_a_stop(tmp_path, blobs, overrides):
     quick = ("epochs=5", "model.width=8", "noise_levels=[]")
-    [trial] = plan(tmp_path, *overrides.format(blobs=blobs).split(), *quick)
+    [trial] = planned(tmp_path, *overrides.format(blobs=blobs).split(), *quick)
     assert run_here(tmp_path / "whole", [trial]) == {trial.name: "finished"}
     asked = iter(range(10**6))
     stopped = run_here(tmp_path / "cut", [trial], stopping=lambda: next(asked) > 50)
@@ -193,3 +193,32 @@ def test_each_system_learns_and_ends_the_same_after_a_stop(tmp_path, blobs, over
     assert cut.weights.read_bytes() == whole.weights.read_bytes()
     figures = cut.read_record().metrics
     assert figures["test_accuracy"] > 0.8 and figures["auroc_max_energy"] > 0.9, figures
+
+
+def test_table4_has_every_quoted_row_with_and_without_mpt_on_the_same_sets(tmp_path):
+    trials = planned(
+        tmp_path, "experiment=table4", "dry_run=true", "seed=0", "_outliers=svhn", "ood=[mnist]"
+    )
+    rows = {
+        (flat["model"], flat["loss"], flat["prior"], score.name)
+        for each in trials
+        for flat in [each.run.settings.flat()]
+        for score in each.evaluations[0].scores
+    }
+    quoted = [("wrn40", name) for name in ("odin", "mahalanobis", "energy", "godin")]
+    quoted += [("msdnet", name) for name in ("mood", "mahalanobis", "energy")]
+    assert rows >= {
+        (m, loss, "uniform", s) for m, s in quoted for loss in ("cross_entropy", "joint_ce")
+    }
+    assert rows >= {
+        ("crelu", "joint_intersection", "uniform", "max_energy"),
+        *(("crelu", loss, "langevin", "energy") for loss in ("jem", "joint_ce")),
+        *(
+            ("wrn40", loss, "svhn", "energy")
+            for loss in ("outlier_exposure", "energy_margin", "joint_ce")
+        ),
+    }
+    assert len(trials) == 17
+    assert len({each.protocol for trial in trials for each in trial.evaluations}) == 1
+    models = [each.run.settings.model for each in trials]
+    assert {each.options["width"] for each in models if each.name == "wrn40"} == {4}

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mpt_sweep import cost, losses
 from mpt_sweep.evaluation.entry import DetectorEntry
+from mpt_sweep.evaluation.measurement_entry import MeasurementEntry
 from mpt_sweep.installation import CONF_DIR
 from mpt_sweep.models.build import build_model
 from mpt_sweep.models.entry import Network
@@ -182,7 +183,7 @@ def test_a_step_can_be_captured_and_replayed(loss, extras):
 
 
 def test_every_entry_has_a_config_file_with_its_defaults():
-    for base in (Network, MethodEntry, PriorEntry, DetectorEntry):
+    for base in (Network, MethodEntry, PriorEntry, DetectorEntry, MeasurementEntry):
         for name, entry in base.builtins().items():
             written = yaml.safe_load((CONF_DIR / base.kind / f"{name}.yaml").read_text())
             written = written.get(base.kind, written)  # one with a recipe is in the global package

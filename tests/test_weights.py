@@ -17,7 +17,7 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.models.build import build_model
 from mpt_sweep.runner.given_weights import import_weights
 from mpt_sweep.store.folders import RunFolder
-from samples import component, plan, run_here
+from samples import component, planned, run_here
 
 MEAN, STD = [0.3, 0.4, 0.5], [0.2, 0.25, 0.3]
 SCALE = ["+model.input_mean=[0.3,0.4,0.5]", "+model.input_std=[0.2,0.25,0.3]"]
@@ -44,7 +44,7 @@ def as_published(pixels):
 
 
 def finished(folder, *overrides):
-    [trial] = plan(folder, *overrides)
+    [trial] = planned(folder, *overrides)
     assert run_here(folder / "results", [trial]) == {trial.name: "finished"}
     return RunFolder.of(folder / "results", trial.name)
 
@@ -129,7 +129,7 @@ def test_a_finished_run_is_measured_as_it_was_or_trained_further(tmp_path):
         (["model=compact"], "that run has model=crelu model.depth=3"),
     ]:
         with pytest.raises(UserError, match=cause):
-            plan(tmp_path, *QUICK, start, *overrides)
+            planned(tmp_path, *QUICK, start, *overrides)
 
 
 def test_weights_are_known_by_their_values_and_not_by_their_file(tmp_path):
@@ -137,10 +137,10 @@ def test_weights_are_known_by_their_values_and_not_by_their_file(tmp_path):
     torch.save(weights, tmp_path / "2027_01")
     save_file({f"net.{name}": each for name, each in weights.items()}, tmp_path / "b.safetensors")
     both = f"weights={tmp_path / '2027_01'},{tmp_path / 'b.safetensors'}"
-    [trial] = plan(tmp_path, *OWN, both)
+    [trial] = planned(tmp_path, *OWN, both)
     weights["4.bias"] += 1e-3
     torch.save(weights, tmp_path / "2027_01")
-    changed, same = plan(tmp_path, *OWN, both)
+    changed, same = planned(tmp_path, *OWN, both)
     assert changed.name != same.name == trial.name
 
 
@@ -149,7 +149,7 @@ def test_with_other_classes_only_the_last_layer_starts_afresh(tmp_path):
     folder = finished(tmp_path, *OWN, f"weights={file}", "epochs=1", "lr=1e-9", "ood=[]")
     torch.testing.assert_close(load_file(folder.weights)["0.weight"], weights["0.weight"])
     with pytest.raises(UserError, match=r"4.weight has the shape \(7, 288\), not \(10, 288\)"):
-        plan(tmp_path, *OWN, f"weights={file}", "epochs=0")
+        planned(tmp_path, *OWN, f"weights={file}", "epochs=0")
 
 
 class LeavesAMark:
@@ -184,4 +184,4 @@ def test_files_that_are_not_plain_weights_are_refused_and_run_nothing(tmp_path):
         ("epochs=0", "name them"),
     ]:
         with pytest.raises(UserError, match=cause):
-            plan(tmp_path, *OWN, overrides)
+            planned(tmp_path, *OWN, overrides)

@@ -69,7 +69,7 @@ def try_out(trials: Sequence[Trial]) -> None:
     """Build each trial's parts, and call its model as evaluation and training will."""
     import torch
 
-    from mpt_sweep.evaluation.evaluator import build_measurement
+    from mpt_sweep.evaluation.measurement_entry import build_measurement
     from mpt_sweep.models.build import build_model
     from mpt_sweep.training.build import PriorSetting, build_method, build_prior
     from mpt_sweep.training.method import Forward, LossOnLogits, MethodWithShortcut

@@ -9,6 +9,7 @@ template: |
   python -m mpt_sweep -m dataset=mnist 'seed=range(3)'        lists and ranges multiply into a grid
   python -m mpt_sweep -m experiment=modern                    a good CIFAR-10 model, with and without MPT
   python -m mpt_sweep -m experiment=mini                      the paper's experiment in miniature
+  python -m mpt_sweep -m experiment=table4 dry_run=true       the other OOD methods, with and without MPT
   python -m mpt_sweep -m experiment=paper dry_run=true        the 1080 runs, what is done, the cost
   python -m mpt_sweep -m experiment=paper hydra/launcher=slurm hydra.launcher.partition=gpu
   python -m mpt_sweep dataset=custom dataset.path=pets ood=[other] model=pretrained model.frozen=true
