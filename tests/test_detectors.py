@@ -192,6 +192,15 @@ def test_every_score_equals_its_definition_in_float64(name):
         assert found[score]["threshold"] == pytest.approx(threshold, rel=2e-3), score
 
 
+def test_mahalanobis_with_a_step_equals_its_definition():
+    case = Case()
+    reference = Reference(case)
+    expected = np.sort(reference.scores(to_input(case.sets[TEST].pixels))["MahalanobisODIN"])[4]
+    found = measure(case.model, case.sets, [{"name": "mahalanobis", "eps": 0.002}])
+    assert found["mahalanobis"]["threshold"] == pytest.approx(expected, rel=1e-4)
+    assert parse_component("detector", {"name": "mahalanobis", "eps": 0}).options == {}
+
+
 @pytest.mark.parametrize("scale", [1e-7, 1e7])
 def test_mahalanobis_ranks_alike_whatever_the_features_unit(scale):
     cases = (Case(degenerate=True, scale=each) for each in (1, scale))

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from scipy.special import logsumexp
+from second_device import DEVICE, second_device
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -125,18 +126,18 @@ def test_msdnet_with_the_godin_head_ends_the_same_after_a_checkpoint():
 
 
 def written_by_pillow(pixels):
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=9)
+    """With all five filters and zlib's default strategy, as OpenCV sets libpng up."""
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", optimize=True, compress_type=0)
     return file.tell()
 
 
 def test_png_sizes_are_those_of_real_files():
-    """Pillow chooses its filters and compresses a little differently from libpng."""
     photos = as_rgb("photos", named.photos(None).pixels[::16], Shape(32, 32))
     noise = np.random.default_rng(0).integers(256, size=(1, 80, 70, 3), dtype=np.uint8)
     for pixels in (photos, digits(slice(30)).pixels, noise):
         expected = [written_by_pillow(each) for each in pixels]
         found = png_sizes(torch.tensor(pixels))
-        assert np.median(abs(found / expected - 1)) < 0.03
+        assert found.tolist() == pytest.approx(expected, rel=0.02)  # it has another zlib
     assert found == 45 + (80 * 211 + 5 * 2 + 6) + 12 * 3  # stored as it is, in three chunks
 
 
@@ -209,6 +210,15 @@ def test_predict_with_mood_runs_later_blocks_only_on_the_images_that_need_them(s
     assert [each.score for each in found] == pytest.approx(values, abs=1e-4)
     with pytest.raises(UserError, match="mood compresses each image as a PNG"):
         export_model(model.folder.path, score="mood")
+
+
+@pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+def test_moods_fit_follows_the_model_to_another_device(shipped):
+    model, images = load_model(shipped[0].folder.path), shipped[1]["test"].pixels[:8]
+    expected = [each.score for each in model.predict(images, "mood")]
+    with second_device():
+        found = [each.score for each in model.to(DEVICE).predict(images, "mood")]
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_mood_is_refused_without_trained_exits():

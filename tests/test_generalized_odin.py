@@ -49,7 +49,7 @@ def test_the_step_is_the_one_that_raises_the_training_images_cosines_most():
     images = to_input(torch.tensor(digits(slice(40)).pixels))
     x = images.flatten(1).double().numpy()
     model = with_head(
-        nn.Sequential(nn.Flatten(), nn.Linear(192, 4)), nn.Linear(4, 9), "godin_plain"
+        nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), nn.Linear(3, 30), "godin_plain"
     )
     a, c, w = (each.double().numpy() for each in [*model.eval().parameters()][:3])
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.build import build_model
+from mpt_sweep.models.layers import safe_on_narrow_maps
 from mpt_sweep.planning.preflight import try_out
 from mpt_sweep.specs.components import Component
 from mpt_sweep.training.accelerate import Acceleration
@@ -88,6 +89,19 @@ def test_batch_norm_survives_a_last_batch_of_one(ratio):
     trainer = finish(Trainer(settings, on_device(digits(slice(5))), Acceleration()))
     assert (trainer.step, trainer.diverged_at_step) == (2, None)
     assert all(module.training for module in trainer.model.modules())
+
+
+@pytest.mark.parametrize("height", [1, 4])
+def test_a_strided_convolution_has_its_gradient_in_bfloat16_on_maps_one_value_wide(height):
+    torch.manual_seed(0)
+    plain, maps = nn.Conv2d(24, 12, 3, stride=2, padding=1), torch.randn(36, 24, height, 1)
+    [expected] = torch.autograd.grad(plain(maps).square().sum(), plain.weight)
+    safe = safe_on_narrow_maps(copy.deepcopy(plain)).to(memory_format=torch.channels_last)
+    for _ in range(3):
+        torch.full((12 * 24 * 9,), 1e30)  # left in memory, for a faulty kernel to find
+        with torch.autocast("cpu", torch.bfloat16):
+            [found] = torch.autograd.grad(safe(maps).float().square().sum(), safe.weight)
+        assert (found - expected).norm() < 0.02 * expected.norm()
 
 
 def partly_frozen(num_classes, how):

@@ -89,8 +89,8 @@ def measured(model, device, detectors):
 
 @pytest.mark.parametrize("capacity", [10**9, 100_000], ids=["roomy", "out of memory"])
 def test_built_in_detectors(capacity):
-    model = build_model(parse_component("model", SMALL), 10, 0, (8, 8))
-    detectors = [{"name": name} for name in DetectorEntry.builtins().keys() - {"godin", "mood"}]
+    model = build_model(parse_component("model", SMALL | {"head": "godin"}), 10, 0, (8, 8))
+    detectors = [{"name": name} for name in DetectorEntry.builtins() if name != "mood"]
     expected = measured(model, "cpu", detectors)
     with second_device() as device:
         device.capacity = capacity

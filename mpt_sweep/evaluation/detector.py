@@ -321,7 +321,7 @@ class Rectified(_OnFeatures):
         self.most_images = math.ceil(MOST_MAP_VALUES / self.parts.sample.maps[0].numel())
 
     def view(self, outputs: Outputs) -> Tensor:
-        return outputs.maps
+        return outputs.maps.detach()
 
     def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
         flat = values.numpy().ravel("K")

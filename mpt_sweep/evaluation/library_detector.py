@@ -126,7 +126,7 @@ class LibraryDetector(Detector):
         if self._append_logits:
             return torch.cat([outputs.features, outputs.logits.nan_to_num(neginf=0)], dim=1)
         names = {"logits": "logits", "features": "features", "feature_maps": "maps"}
-        return getattr(outputs, names[self._shortcut]) if self._shortcut else None
+        return getattr(outputs, names[self._shortcut]).detach() if self._shortcut else None
 
     def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
         present, groups = labels.unique(return_inverse=True)

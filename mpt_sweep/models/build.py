@@ -11,6 +11,7 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.models.entry import ADDED_HEADS, Network
 from mpt_sweep.models.heads import split_at_last_layer, with_head
 from mpt_sweep.models.input_scale import rescale_inputs
+from mpt_sweep.models.layers import safe_on_narrow_maps
 from mpt_sweep.models.networks.pretrained import Pretrained
 from mpt_sweep.specs import targets
 from mpt_sweep.specs.components import Component
@@ -34,7 +35,7 @@ def build_model(
         if on_features:
             return Pretrained.of(model).on_features(classes)
         if model.target is None:
-            return Network.of(model).build(classes, (size[0], size[1]))
+            return safe_on_narrow_maps(Network.of(model).build(classes, (size[0], size[1])))
         factory = factory or targets.resolve(model.target)
         given = {"num_classes": classes} if targets.accepts(factory, "num_classes") else {}
         options = dict(model.options)

@@ -27,6 +27,29 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+class _StridedConv2d(nn.Conv2d):
+    """Takes no stride across maps that are one value wide, where it would change nothing.
+
+    With that stride, oneDNN's gradient of the weights in bfloat16 is uninitialised memory.
+    """
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if maps.shape[-1] > 1:
+            return super().forward(maps)
+        shape = ((self.stride[0], 1), self.padding, self.dilation, self.groups)
+        return functional.conv2d(maps, self.weight, self.bias, *shape)
+
+
+def safe_on_narrow_maps(network: nn.Module) -> nn.Module:
+    """The same network, whose strided convolutions now train on small images too."""
+    for layer in network.modules():
+        if type(layer) is nn.Conv2d and layer.stride[1] > 1 and layer.padding_mode == "zeros":
+            reach = layer.dilation[1] * (layer.kernel_size[1] - 1)
+            if reach and 2 * int(layer.padding[1]) == reach:
+                layer.__class__ = _StridedConv2d
+    return network
+
+
 def _crelu(x: Tensor) -> Tensor:
     both = torch.cat([x, -x], dim=1)
     # In place, it would compile to an extra copy.
