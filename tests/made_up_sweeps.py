@@ -1,9 +1,13 @@
 """Stored sweeps with chosen figures, for the tests of what reads them."""
 
 import csv
+from unittest.mock import patch
 
+from mpt_sweep.report import build
 from mpt_sweep.report.collect import collect
+from mpt_sweep.report.overview import make_overview
 from mpt_sweep.report.study import Selection, make_study
+from mpt_sweep.report.verdicts import verdicts
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial, separation_key
 from mpt_sweep.store.folders import RunFolder
@@ -11,7 +15,9 @@ from mpt_sweep.store.plans import save_plan
 from mpt_sweep.store.records import Record
 from samples import ENVIRONMENT, image_set, trial
 
+_METRICS = ("accuracy", "auroc", "fpr95", "aupr", "threshold", "")
 NOT_RUN = object()
+HOSTILE = "=1+1 </script><b id=x>é 猫|*a* $x^$ \\input{x} &%#_"
 PRETRAINED = Component(name="pretrained", options={"backbone": "vit", "frozen": True})
 
 
@@ -24,13 +30,25 @@ def study(*folders, **selection):
     return make_study(collect(folders), Selection(**selection))
 
 
+def overview(found):
+    return make_overview(found, verdicts(found))
+
+
+def report(folder, **selection):
+    """The terminal's text. It writes all but the PNG and PDF files, which take most of the time."""
+    with patch.object(build, "sheets", lambda figure: ()):
+        return build.build_report([folder], Selection(**selection))
+
+
 def _every_metric(value):
-    return dict.fromkeys(("accuracy", "auroc", "fpr95", "aupr", "threshold", ""), value)
+    return dict.fromkeys(_METRICS, value)
 
 
 def _measurements(asked, figures):
     if not isinstance(figures, dict):
-        return dict.fromkeys(asked.keys, _every_metric(figures))
+        own = {"calibration": ("nll", "ece"), "quantities": ("saved",), "severities=1": ("all",)}
+        fields = {key: own.get(key.rpartition("/")[2], _METRICS) for key in asked.keys}
+        return {key: dict.fromkeys(names, figures) for key, names in fields.items()}
     keys = {"test": [asked.accuracy_key()], "noise": [asked.accuracy_key(0.5)]}
     if asked.validation:
         keys["validation"] = [f"{asked.validation.fingerprint}/noise=0.0"]
@@ -72,3 +90,10 @@ def store(folder, results, ood=("near", "stl10"), train=None, version=None, **ev
                 measurements={} if value is None else _measurements(asked, value),
             )
         )
+
+
+def store_hostile(folder):
+    """A sweep whose names would be markup, a formula or a command if they were not kept as text."""
+    values = ((10, 0.3), (2, None), (9, 0.6))
+    results = [({"dataset": HOSTILE, "alpha": alpha}, value) for alpha, value in values]
+    store(folder, [*results, ({"dataset": HOSTILE, "loss": "logit_norm"}, 0.2)], ood=[HOSTILE])

@@ -5,12 +5,11 @@ import re
 from statistics import mean, stdev
 
 import pytest
-from made_up_sweeps import NOT_RUN, rows, store, study
+from made_up_sweeps import NOT_RUN, report, rows, store, study
 
 from mpt_sweep.planning.compose import compose
 from mpt_sweep.planning.trials import make_trials
 from mpt_sweep.report import paper, tables
-from mpt_sweep.report.build import build_report
 from mpt_sweep.report.verdicts import verdicts
 
 CONTROL = "control: α = 1 at lr/α"
@@ -140,11 +139,11 @@ def test_a_grid_over_rates_keeps_its_panels_and_lends_its_controls(tmp_path):
 
 def test_the_report_shows_each_alpha_above_its_control(tmp_path):
     store(tmp_path, grid(MAIN | CONTROLS | {(1, 0.0025): [0.9, 0.6, None]}), ood=[])
-    build_report([tmp_path])
+    report(tmp_path)
     shown = rows(tmp_path / "report/controls.csv")
     figures = [float(row[key]) for row in shown for key in ("alpha", "lr", "test_accuracy")]
     assert figures == pytest.approx(
         [2, 0.01, 0.6, 1, 0.005, 1.79 / 3, 4, 0.01, 0.8, 1, 0.0025, 0.5]
     )
     assert len(rows(tmp_path / "report/runs.csv")) == 15
-    assert (tmp_path / "report/index.html").read_text().count("], control</td>") == 6
+    assert (tmp_path / "report/index.html").read_text().count('"control"') == 6

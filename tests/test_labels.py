@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpt_sweep.specs.labels import as_label, evaluation_labels, telling_apart, varying_settings
-from samples import image_set, training, trial
+from mpt_sweep.specs.labels import as_label, evaluation_labels, telling_apart
+from samples import image_set, trial
 
 
 def test_a_recipe_that_follows_the_model_is_not_named():
@@ -23,9 +23,8 @@ def test_a_recipe_that_follows_the_model_is_not_named():
 
 
 def test_a_seed_does_not_stand_in_for_a_rate():
-    found = varying_settings([training(lr=0.1, seed=0), training(lr=0.2, seed=1)])
-    assert [each["lr"] for each in found] == ["0.1", "0.2"]
-    assert list(found[0]) == ["dataset", "loss", "alpha", "batch_size", "seed", "lr"]
+    rows = [{"seed": "0", "lr": "0.1"}, {"seed": "1", "lr": "0.2"}]
+    assert telling_apart(rows) == rows
 
 
 KEYS = st.sampled_from(["model", "loss", "seed", "lr", "epochs", "model.head", "train_data"])

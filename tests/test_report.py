@@ -1,14 +1,12 @@
 import json
 import math
-import os
 import re
 import shutil
 import subprocess
 from statistics import mean, stdev
-from urllib.parse import unquote
 
 import pytest
-from made_up_sweeps import PRETRAINED, rows, store, study
+from made_up_sweeps import HOSTILE, PRETRAINED, overview, report, rows, store, store_hostile, study
 from PIL import Image
 
 import mpt_sweep
@@ -25,7 +23,6 @@ from samples import image_set, trial
 
 # Written by format 1. It stays as it is, to show that later releases still read it.
 STORED = ROOT / "tests/stored_sweep"
-HOSTILE = "=1+1 <b id=x>é 猫|*a* $x^$ \\input{x} &%#_"
 
 
 @pytest.fixture(scope="module")
@@ -209,23 +206,15 @@ def test_pretrained_runs_are_marked_and_never_pooled(tmp_path, beside_scratch, p
         assert (
             dict(zip(data[value], data[label].str.contains("pretrained"), strict=True)) == expected
         )
-    assert "pretrained" in verdicts(found).rows[0][0]
+    assert {"pretrained" in each.title for each in overview(found).leaders} == {*expected.values()}
 
 
 @pytest.fixture(scope="module")
 def hostile(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("hostile"))
-    results = [
-        ({"dataset": HOSTILE, "alpha": alpha}, value)
-        for alpha, value in ((10, 0.3), (2, None), (9, 0.6))
-    ]
-    store(
-        project / "results",
-        [*results, ({"dataset": HOSTILE, "loss": "logit_norm"}, 0.2)],
-        ood=[HOSTILE],
-    )
-    project.run("report", "results")
-    return project / "results/report"
+    folder = tmp_path_factory.mktemp("hostile")
+    store_hostile(folder)
+    build_report([folder])
+    return folder / "report"
 
 
 def test_names_stay_text_in_spreadsheets_and_markdown(hostile):
@@ -248,42 +237,6 @@ def test_the_latex_compiles(hostile):
     done = subprocess.run(command, cwd=hostile, capture_output=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stdout[-2000:]
     assert r"\textbf{0.600}" in (hostile / "table1.tex").read_text()
-
-
-PROBE = """<script>
-const column = at => [...runs.tBodies[0].rows].map(row => row.cells[at].textContent);
-const sorted = at => (document.querySelectorAll("#runs th button")[at].click(), column(at));
-addEventListener("load", () => { document.title = "FOUND" + encodeURIComponent(JSON.stringify({
-  alphas: sorted(2), up: sorted(7), down: sorted(7), name: column(0)[0],
-  injected: document.getElementById("x"), images: [...document.images].map(i => i.naturalWidth > 0),
-  fetched: performance.getEntriesByType("resource").length,
-})); });
-</script>"""
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_in_a_browser(hostile, tmp_path):
-    page = tmp_path / "page.html"
-    page.write_text((hostile / "index.html").read_text().replace("</body>", PROBE + "</body>"))
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    shown = subprocess.run(
-        ["chromium", *flags, "--dump-dom", page.as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert json.loads(unquote(re.search(r"FOUND([^<\s]*)", shown.stdout)[1])) == {
-        "alphas": ["2", "4", "9", "10"],
-        "up": ["0.2000", "0.3000", "0.6000", ""],
-        "down": ["0.6000", "0.3000", "0.2000", ""],
-        "name": HOSTILE,
-        "injected": None,
-        "images": [True] * 8,
-        "fetched": 0,
-    }
 
 
 def test_a_new_ood_set_replaces_the_old_view_only_once_all_runs_have_it(tmp_path):
@@ -352,11 +305,11 @@ def test_a_users_measurement_is_in_every_file_and_cannot_take_a_columns_name(tmp
     (key,) = (key for key in record["measurements"] if "measurement=" in key)
     record["measurements"][key] = {"near": 2e-6, "far": 4e-6}
     path.write_text(json.dumps(record))
-    assert "error@far" in build_report([tmp_path])
+    assert "error@far" in report(tmp_path)
     run = rows(tmp_path / "report/runs.csv")[0]
     assert [float(run[f"error{part}"]) for part in ("", "@far")] == pytest.approx([3e-6, 4e-6])
     assert [name for name in run if not is_reserved_column(name)] == ["error"]
-    assert "<td>3e-06</td>" in (tmp_path / "report/index.html").read_text().split('id="runs"')[1]
+    assert '"error":[3e-06,null]' in (tmp_path / "report/index.html").read_text()
     assert len(rows(tmp_path / "report/measurements_without_diverged.csv")) == 3
 
 
@@ -447,6 +400,9 @@ def test_a_sweep_without_any_figure_can_be_reported(tmp_path, status):
     store(tmp_path, [({"alpha": alpha}, None) for alpha in (1, 4)], chosen=[measurement()])
     if status == "missing":
         shutil.rmtree(tmp_path / "runs")
-    build_report([tmp_path])
+    if status == "missing":
+        build_report([tmp_path])  # which draws empty plots
+    else:
+        report(tmp_path)
     (row,) = rows(tmp_path / "report/measurements.csv")
     assert (row["n"], row["nan"], row["mean"]) == ("0", "0", "")

@@ -87,4 +87,4 @@ def test_intervals_stay_within_what_the_quantity_can_be(pairs):
     runs = pd.DataFrame({"seed": range(len(pairs)), "alpha": 1})
     values = pd.Series([value or 0.0 for value, _ in pairs])
     mean, low, high = statistics.over_seeds(runs, values, ["alpha"]).iloc[0]
-    assert 0 <= low <= mean <= high <= 1
+    assert 0 <= low <= mean <= high <= 1 or (math.isnan(low) and math.isnan(high))

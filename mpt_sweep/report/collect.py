@@ -1,7 +1,7 @@
 """Stored runs as one table."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,12 @@ import pandas as pd
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.components import LOGIT_SCORES
-from mpt_sweep.specs.evaluations import Evaluation, Scale, labels_of
+from mpt_sweep.specs.evaluations import Evaluation, Trial, labels_of
 from mpt_sweep.specs.labels import describe_images, evaluation_settings
+from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES
+from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.states import StoredRun
 from mpt_sweep.store.survey import Survey, survey
 
@@ -38,26 +40,56 @@ class Collection:
     unreadable: list[str]
     duplicates: int
     conflicts: list[str]
+    folders: list[Path]
+    # What each score and chosen measurement is called, by its key.
+    labels: dict[str, str]
+    _counted: dict[tuple[str, str], pd.Series] = field(default_factory=dict)
 
     @property
     def settings(self) -> list[str]:
         return [*self.training, *self.evaluation]
 
+    def scale(self, figure: str) -> Scale:
+        """How a figure counts, as the first run that was asked for it says."""
+        return next((scales[figure] for scales in self.scales if figure in scales), Scale())
+
+    def measured(self, figure: str, part: str = "") -> pd.Series:
+        """Every run's value, of `figure@part` if a part is named, or NaN."""
+        column = f"{figure}@{part}" if part else figure
+        return self.runs.get(column, pd.Series(None, self.runs.index)).astype(float)
+
+    def counted(self, figure: str, part: str = "") -> pd.Series:
+        """The same, but a diverged run counts as the figure's scale says, if it was asked of it."""
+        if (figure, part) not in self._counted:
+            found = self.measured(figure, part).copy()
+            diverged = self.runs.index[self.runs["status"] == "diverged"]
+            scales = (self.scales[at].get(figure) for at in diverged)
+            counts_as = [scale.if_diverged if scale else None for scale in scales]
+            found[diverged] = pd.Series(counts_as, diverged, float)
+            self._counted[figure, part] = found
+        return self._counted[figure, part]
+
     def values(
         self, runs: pd.DataFrame, figure: str, part: str = "", *, with_diverged: bool = True
     ) -> pd.Series:
-        """Each run's value, of `figure@part` if a part is named. A run without one is left out.
+        """What these runs count as, or only what was measured. One without a value is left out."""
+        found = (self.counted if with_diverged else self.measured)(figure, part)
+        return found[runs.index].dropna()
 
-        A diverged run counts as the figure's scale says, if the figure was asked of it.
-        """
-        column = f"{figure}@{part}" if part else figure
-        found = runs.get(column, pd.Series(None, runs.index)).astype(float)
-        if with_diverged:
-            diverged = runs["status"] == "diverged"
-            scales = (self.scales[at].get(figure) for at in runs.index)
-            counts_as = [scale.if_diverged if scale else None for scale in scales]
-            found = found.mask(diverged, pd.Series(counts_as, runs.index, float))
-        return found.dropna()
+
+def _survey(folder: Path, look: Callable[[Path], Survey]) -> Survey:
+    """The runs of an out_dir, or the one run whose folder this is."""
+    if not folder.is_dir() or any((folder / name).is_dir() for name in ("plans", "runs")):
+        return look(folder)
+    if folder.parent.name == "runs":
+        # Its sweep's plans know what was asked of it, and what it is if it has no record.
+        entries = look(folder.parent.parent).entries
+        if own := [entry for entry in entries if entry.folder.path == folder]:
+            return Survey(own)
+    if record := RunFolder(folder).read_record():
+        trial = Trial(run=record.run, evaluations=record.evaluations[-1:])
+        return Survey([StoredRun(trial, RunFolder(folder), record)])
+    return look(folder)
 
 
 def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) -> Collection:
@@ -66,8 +98,9 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
         raise UserError("give at least one out_dir")
     found: dict[tuple[str, str], tuple[StoredRun, Evaluation]] = {}
     unreadable, conflicts, duplicates = [], [], 0
-    for folder in dict.fromkeys(map(absolute, folders)):
-        surveyed = look(folder)
+    folders = list(dict.fromkeys(map(absolute, folders)))
+    for folder in folders:
+        surveyed = _survey(folder, look)
         unreadable += surveyed.unreadable
         for entry in surveyed.entries:
             for evaluation in entry.trial.evaluations:
@@ -90,6 +123,9 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
     labels = score_labels | chosen_labels
     described: dict[str, dict[str, str | None]] = {}
     settings, outcomes = [], []
+    # The runs of a plan share their evaluations.
+    asked = {id(evaluation): evaluation for _, evaluation in sources}
+    scales = {key: evaluation.scales(labels) for key, evaluation in asked.items()}
     for entry, evaluation in sources:
         if evaluation.protocol not in described:
             described[evaluation.protocol] = evaluation_settings(evaluation)
@@ -108,7 +144,7 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
     return Collection(
         runs.reindex(columns=leading + rest),
         sources,
-        [evaluation.scales(labels) for _, evaluation in sources],
+        [scales[id(evaluation)] for _, evaluation in sources],
         [key for key in how.columns if key not in measured],
         measured,
         scores,
@@ -116,6 +152,8 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
         unreadable,
         duplicates,
         conflicts,
+        folders,
+        labels,
     )
 
 

@@ -1,21 +1,22 @@
-"""Lays plots out on sheets. Series differ in marker and dash as well as in colour."""
+"""Draws a figure as PNG and PDF. Series differ in marker and dash as well as in colour."""
 
 import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
-from matplotlib.artist import Artist
+import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Canvas
+from matplotlib.lines import Line2D
 
-# Okabe and Ito's palette for colour-blind readers, ordered so that the first differ in grey too.
-_COLOURS = ("#000000", "#E69F00", "#0072B2", "#CC79A7", "#009E73", "#D55E00", "#56B4E9")
-_MARKERS = "os^DvPX*<>h"
+from mpt_sweep.report.plots import COLOURS, Figure, Mark, Plot, Series, legend
+
+_MARKERS = "os^Dv"
 _DASHES = ("-", "--", ":", "-.")
 _STYLE: Any = {
     "text.parse_math": False,
@@ -30,18 +31,9 @@ _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3
 }
 _PLOTS_PER_SHEET = 12
+_MOST_MARKERS = 12
 # In inches.
-_WIDTH, _HEIGHT, _LINE, _LEAST_WIDTH = 3.2, 2.7, 0.15, 6.4
-
-
-@dataclass(frozen=True)
-class Plot:
-    """One pair of axes, and the function that draws on them."""
-
-    title: str
-    x_label: str
-    y_label: str
-    draw: Callable[[Axes], None]
+_WIDTH, _HEIGHT, _LINE, _LEAST_WIDTH, _LETTER = 3.2, 1.95, 0.15, 6.4, 0.07
 
 
 @dataclass(frozen=True)
@@ -49,83 +41,121 @@ class Sheet:
     """A drawn page of plots, with the stem of its files as `name`."""
 
     name: str
-    title: str
-    caption: str
     png: bytes
     pdf: bytes
 
 
-def style(index: int, *, joined: bool = True) -> dict[str, Any]:
-    """Matplotlib's colour, marker and dash for the series at this place."""
-    return {
-        "color": _COLOURS[index % len(_COLOURS)],
-        "marker": _MARKERS[index % len(_MARKERS)],
-        "linestyle": _DASHES[index % len(_DASHES)] if joined else "none",
-    }
+def sheet_names(figure: Figure) -> list[str]:
+    """The stems of the files that a figure needs."""
+    pages = range(1, math.ceil(len(figure.plots) / _PLOTS_PER_SHEET) + 1)
+    return [figure.name if page == 1 else f"{figure.name}-{page}" for page in pages]
 
 
-def sheets(
-    name: str, title: str, caption: str, plots: Sequence[Plot], across: int
-) -> Iterator[Sheet]:
-    """Draw the plots, `across` to a row, on as many sheets as they need."""
-    for page, start in enumerate(range(0, len(plots), _PLOTS_PER_SHEET), 1):
+def sheets(figure: Figure) -> Iterator[Sheet]:
+    """Draw the figure on as many sheets as it needs."""
+    for page, name in enumerate(sheet_names(figure)):
         with mpl.rc_context(_STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from font")
-            figure = _compose(title, caption, plots[start : start + _PLOTS_PER_SHEET], across)
+            canvas = _compose(figure, figure.plots[page * _PLOTS_PER_SHEET :][:_PLOTS_PER_SHEET])
             png, pdf = io.BytesIO(), io.BytesIO()
-            figure.savefig(png, format="png", dpi=130, pil_kwargs={"compress_level": 3})
-            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-        yield Sheet(
-            name if page == 1 else f"{name}-{page}", title, caption, png.getvalue(), pdf.getvalue()
-        )
+            canvas.savefig(png, format="png", dpi=130, pil_kwargs={"compress_level": 3})
+            canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        yield Sheet(name, png.getvalue(), pdf.getvalue())
 
 
-def _compose(title: str, caption: str, plots: Sequence[Plot], across: int) -> Figure:
+def _style(look: int | None, mark: Mark) -> dict[str, Any]:
+    style: dict[str, Any] = {
+        "color": "black" if look is None else COLOURS[look % len(COLOURS)],
+        "marker": _MARKERS[(look or 0) % len(_MARKERS)],
+        "linestyle": _DASHES[(look or 0) % len(_DASHES)] if mark == "line" else "none",
+    }
+    special: dict[Mark, dict[str, Any]] = {
+        "hollow": {"mfc": "white"},
+        "ring": {"color": "black", "marker": "o", "mfc": "none", "ms": 11, "mew": 0.8},
+        "cross": {"marker": "x", "ms": 6, "mew": 1.4},
+    }
+    return style | special.get(mark, {})
+
+
+def _draw_series(axes: Axes, series: Series, sideways: bool) -> None:
+    def add(places: np.ndarray, values: np.ndarray, **style: Any) -> None:
+        axes.add_line(Line2D(*((values, places) if sideways else (places, values)), **style))
+
+    place, mean, low, high = map(series.column, ("place", "mean", "low", "high"))
+    style, lost = _style(series.look, series.mark), series.lost
+    if np.isfinite(low).any():
+        # One broken line is far quicker to draw than error bars.
+        ends = np.column_stack([low, high, np.full_like(low, np.nan)]).ravel()
+        add(place.repeat(3), ends, color=style["color"], linewidth=0.7)
+    marked = ~lost
+    if series.mark == "line" and not np.isfinite(low).any():
+        marked &= np.arange(len(place)) % math.ceil(max(1, len(place)) / _MOST_MARKERS) == 0
+    add(place, mean, markevery=marked.tolist(), **style)
+    if lost.any():
+        add(place[lost], mean[lost], **_style(series.look, "cross"))
+
+
+def _draw(axes: Axes, plot: Plot) -> None:
+    if plot.is_empty:
+        axes.set(xticks=[], yticks=[])
+        axes.text(0.5, 0.5, "no results", ha="center", transform=axes.transAxes)
+        return
+    axes.locator_params(nbins=7, steps=[1, 2, 5, 10])
+    if plot.sideways:
+        axes.set(xlabel=plot.y_label, xlim=plot.y_limits, ylim=plot.x_limits[::-1])
+    else:
+        axes.set(xlabel=plot.x_label, ylabel=plot.y_label, xlim=plot.x_limits, ylim=plot.y_limits)
+    if plot.categories:
+        (axes.yaxis if plot.sideways else axes.xaxis).set_ticks(*zip(*plot.ticks(), strict=True))
+    elif plot.x_label == "epoch":
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+    for series in plot.series:
+        _draw_series(axes, series, plot.sideways)
+
+
+def _compose(figure: Figure, plots: Sequence[Plot]) -> Canvas:
     """Margins are worked out here, since a layout engine would draw everything twice more."""
-    across = min(across, len(plots))
-    down, width = math.ceil(len(plots) / across), max(_LEAST_WIDTH, across * _WIDTH)
-    figure = Figure()
-    legend: dict[str, Artist] = {}
-    headings = [textwrap.fill(plot.title, int(13 * width / across)) for plot in plots]
+    across = min(figure.across, len(plots))
+    names = [[name for _, name in plot.ticks()] for plot in plots if plot.sideways]
+    side = max([0.7, *(0.25 + _LETTER * len(name) for each in names for name in each)])
+    plot_height = max([_HEIGHT, *(0.24 * len(each) for each in names)])
+    down, width = math.ceil(len(plots) / across), max(_LEAST_WIDTH, across * (_WIDTH + side - 0.7))
+    plot_width = (width - 0.15) / across - side
+    headings = [textwrap.fill(plot.title, int(13 * (plot_width + 0.3))) for plot in plots]
     heading = _LINE * max(text.count("\n") + 1 for text in headings)
-    for place, (plot, text) in enumerate(zip(plots, headings, strict=True), 1):
-        axes = figure.add_subplot(
-            down, across, place, title=text, xlabel=plot.x_label, ylabel=plot.y_label
-        )
-        axes.locator_params(nbins=6)
-        plot.draw(axes)
-        if not any(len(line.get_xydata()) for line in axes.lines):  # type: ignore[arg-type]
-            axes.set(xticks=[], yticks=[])
-            axes.text(0.5, 0.5, "no results", ha="center", transform=axes.transAxes)
-        axes.yaxis.set_label_coords(-0.5 / (width / across - 0.75), 0.5)
-        legend |= {
-            label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-        }
-    per_line = max(1, int(width * 13 / (max(map(len, legend), default=0) + 8)))
-    footer = textwrap.fill(caption, int(width * 17.5))
-    top = 0.5 + 1.2 * _LINE * math.ceil(len(legend) / per_line) + heading
+    entries = legend(plots)
+    longest = max((len(entry["label"]) for entry in entries), default=0)
+    per_line = max(1, int(width * 13 / (longest + 8)))
+    footer = textwrap.fill(" ".join([figure.caption, *figure.notices]), int(width * 17.5))
+    top = 0.5 + 1.2 * _LINE * math.ceil(len(entries) / per_line) + heading
     bottom = 0.65 + 0.125 * (footer.count("\n") + 1)
-    plot_height, gap = _HEIGHT - 0.75, 0.65 + heading
+    gap = 0.65 + heading
     height = top + bottom + down * plot_height + (down - 1) * gap
-    figure.set_size_inches(width, height)
-    figure.subplots_adjust(
-        left=0.7 / width,
+
+    canvas = Canvas(figsize=(width, height))
+    canvas.subplots_adjust(
+        left=side / width,
         right=1 - 0.15 / width,
         top=1 - top / height,
         bottom=bottom / height,
-        wspace=0.75 / (width / across - 0.75),
+        wspace=side / plot_width,
         hspace=gap / plot_height,
     )
-    figure.text(0.5, 1 - 0.1 / height, title, ha="center", va="top", size=10, weight="bold")
-    figure.text(0.1 / width, 0.08 / height, footer, va="bottom", size=7)
-    anchor = (0.5, 1 - 0.25 / height)
-    figure.legend(
-        list(legend.values()),
-        legend,
+    for place, (plot, text) in enumerate(zip(plots, headings, strict=True), 1):
+        axes = canvas.add_subplot(down, across, place, title=text)
+        _draw(axes, plot)
+        # Given places spare measuring every tick label.
+        axes.yaxis.set_label_coords(-0.5 / plot_width, 0.5)
+        axes.xaxis.set_label_coords(0.5, -0.27 / plot_height)
+    canvas.text(0.5, 1 - 0.1 / height, figure.title, ha="center", va="top", size=10, weight="bold")
+    canvas.text(0.1 / width, 0.08 / height, footer, va="bottom", size=7)
+    canvas.legend(
+        [Line2D([], [], **_style(entry["look"], entry["mark"])) for entry in entries],
+        [entry["label"] for entry in entries],
         loc="upper center",
-        bbox_to_anchor=anchor,
+        bbox_to_anchor=(0.5, 1 - 0.25 / height),
         ncols=per_line,
         frameon=False,
         handlelength=3,
     )
-    return figure
+    return canvas

@@ -8,6 +8,8 @@ from mpt_sweep.specs.labels import as_label, telling_apart
 from mpt_sweep.specs.runs import as_text
 
 PRETRAINED = "pretrained"
+_ABBREVIATIONS = ("auc", "auroc", "aupr", "fpr95", "nll", "ece", "pgd", "ood")
+_MOST_VALUES = 8
 
 
 def telling(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
@@ -51,3 +53,27 @@ def network_name(run: pd.Series) -> str:
 def group_numbers(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
     """The same number for runs that agree on all these keys, counted in order of appearance."""
     return runs.groupby(list(keys), dropna=False, sort=False).ngroup()
+
+
+def figure_name(figure: str) -> str:
+    """A column of runs.csv in words, such as `test accuracy` or `AUROC max_energy`."""
+    prefix = "validation " * figure.startswith("validation_")
+    first, _, rest = figure.removeprefix("validation_").partition("_")
+    if first in _ABBREVIATIONS:
+        return f"{prefix}{first.upper()} {rest}".strip()
+    if rest == "accuracy" or rest in _ABBREVIATIONS:
+        return f"{prefix}{first} {rest.upper() if rest in _ABBREVIATIONS else rest}"
+    return prefix + figure.removeprefix("validation_")
+
+
+def values_of(runs: pd.DataFrame, key: str) -> str:
+    """Such as `3 seeds` or `3 values of α (1, 2, 4)`."""
+    values = runs[key].drop_duplicates().sort_values().map(as_text).tolist()
+    kinds = {"alpha": "values of α", "batch_size": "batch sizes", "seed": "seeds"}
+    are_listed = key != "seed" and len(values) <= _MOST_VALUES
+    return f"{len(values)} {kinds[key]}" + f" ({', '.join(values)})" * are_listed
+
+
+def joined(words: Sequence[str]) -> str:
+    """Such as `a, b and c`."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

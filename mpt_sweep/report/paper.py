@@ -8,7 +8,8 @@ import pandas as pd
 
 from mpt_sweep.report import statistics
 from mpt_sweep.report.labels import network_name
-from mpt_sweep.report.study import Panel, Study
+from mpt_sweep.report.protocol import paper_grid
+from mpt_sweep.report.study import Study
 from mpt_sweep.report.table import Best, Table, number
 from mpt_sweep.specs.runs import as_text
 
@@ -24,15 +25,29 @@ _AUTHORS_SCRIPTS = (
 
 
 def protocol_notes(study: Study) -> list[str]:
-    """For each panel, whether it reproduces the paper, and if not, why."""
+    """Whether the runs on each of the paper's data sets reproduce it, and if not, why."""
+    notes = []
+    for dataset in paper_grid()["dataset"]:
+        panels = [panel for panel in study.panels if panel.dataset == dataset]
+        for panel in (panel for panel in panels if not panel.differences):
+            precisions = " and ".join(sorted(panel.runs["trained_in"].dropna().unique()))
+            notes.append(f"{panel.title} follows the protocol in full, trained in {precisions}.")
+        if departing := [panel for panel in panels if panel.differences]:
+            first, *others = (panel.differences for panel in departing)
+            shared = [text for text in first if all(text in found for found in others)]
+            shared += ["and more that differs between the groups of runs"] * any(
+                len(found) > len(shared) for found in (first, *others)
+            )
+            name = dataset if others and len(departing) == len(panels) else departing[0].title
+            name += f" and {len(others)} more" * (bool(others) and name != dataset)
+            notes.append(f"{name} is NOT a reproduction: {'; '.join(shared)}.")
+    return notes
 
-    def line(panel: Panel) -> str:
-        if found := panel.differences:
-            return f"{panel.title} is NOT a reproduction: {'; '.join(found)}."
-        precisions = " and ".join(sorted(panel.runs["trained_in"].dropna().unique()))
-        return f"{panel.title} follows the protocol in full, trained in {precisions}."
 
-    return [line(panel) for panel in study.panels]
+def quoted_systems(study: Study) -> pd.DataFrame:
+    """The rows of the paper's Table 4, which are about CIFAR-10, if the study has that."""
+    quoted = pd.read_csv(_PUBLISHED_TABLE4).assign(dataset="cifar10", source="quoted")
+    return quoted[quoted["dataset"].isin(study.runs["dataset"])]
 
 
 def _comparisons(study: Study) -> Iterator[tuple[object, ...]]:
@@ -40,9 +55,11 @@ def _comparisons(study: Study) -> Iterator[tuple[object, ...]]:
     for panel in study.panels:
         by_loss, values = dict(iter(panel.runs.groupby("loss"))), cache(panel.values)
         for table, dataset, loss, figure, quoted in published.itertuples(index=False):
-            if dataset != panel.dataset or loss not in by_loss or (table == 3 and not panel.scores):
+            if dataset != panel.dataset or loss not in by_loss:
                 continue
             stem, _, statistic = figure.rpartition("_")
+            if table != 1 and not any(stem in scales for scales in panel.scales):
+                continue
             cell = statistics.cell(
                 by_loss[loss], values(f"{stem}_accuracy" if table == 1 else stem)
             )
@@ -68,13 +85,16 @@ def comparison(study: Study) -> Table:
     return Table(
         name="beside_paper",
         title="Beside the paper",
-        caption=f"Published figures are quoted. A diverged run counts as 0. {_AUTHORS_SCRIPTS}",
+        caption="Published figures are quoted. "
+        + study.pooled(("alpha", "batch_size", "seed"), "Ours pool {}. ")
+        + f"A diverged run counts as 0. {_AUTHORS_SCRIPTS}",
         data=data,
-        header=header,
+        header=["dataset", "table", *header[2:]],
         rows=[
-            [*map(str, row[:6]), number(row[6]), number(row[7]), number(row[8], "+.3f")]
-            for row in data.itertuples(index=False)
+            [title, str(table), *map(str, named), *map(number, (ours, quoted)), number(gap, "+.3f")]
+            for table, title, *named, ours, quoted, gap in data.itertuples(index=False)
         ],
+        keys=4,
         notices=study.notices(ood=True) + notes,
         caveats=study.caveats(ood=True) + notes,
     )
@@ -82,7 +102,7 @@ def comparison(study: Study) -> Table:
 
 def table4(study: Study) -> Table:
     """Our best run under each score, below the results that the paper quotes."""
-    quoted = pd.read_csv(_PUBLISHED_TABLE4).assign(dataset="cifar10", source="quoted")
+    quoted = quoted_systems(study)
     measured = []
     for panel in study.panels:
         for score in panel.scores:
@@ -111,26 +131,26 @@ def table4(study: Study) -> Table:
     top = data.groupby(["dataset", "source"])["auroc"].transform("max") == data["auroc"]
     rows = [
         [
+            f"{row.source} for {row.dataset}" if row.source == "quoted" else row.dataset,
             row.method,
             row.model,
-            row.dataset,
             (Best if is_top else str)(number(row.auroc)),
             str(row.ood_sets),
-            "quoted"
-            if row.source == "quoted"
-            else f"measured, best of {row.n} ({row.diverged} div.)",
+            "" if row.source == "quoted" else f"{row.n} ({row.diverged} div.)",
         ]
         for row, is_top in zip(data.itertuples(), top, strict=True)
     ]
     notes = protocol_notes(study)
     return Table(
         name="table4",
-        title="Table 4. Our best AUROC beside published results",
+        title="Table 4. Our best AUROC" + " beside published results" * (not quoted.empty),
         caption="Quoted rows are from the paper's Table 4, and most use other OOD sets. "
+        * (not quoted.empty)
+        + "Bold is the highest in its group of rows. "
         "As in the paper, a best run is picked on the test data, so it flatters. "
         "To choose a model, use validation and the best command.",
         data=data,
-        header=["method", "model", "dataset", "AUROC", "OOD sets", "source"],
+        header=["dataset", "method", "model", "AUROC", "OOD sets", "best of"],
         rows=rows,
         notices=study.notices(ood=True) + notes,
         caveats=study.caveats(ood=True) + notes,

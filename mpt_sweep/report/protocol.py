@@ -60,7 +60,7 @@ def differences(dataset: str, runs: pd.DataFrame, image_sets: Sequence[ImageSet]
     if dataset not in grid.pop("dataset"):
         return ["the quick demo" if dataset == "digits" else "a data set that the paper lacks"]
     has_ood = dataset == "cifar10"
-    found = [f"a subset ({text})" for text in subsets(image_sets, ood=has_ood)]
+    found = ["only a subset of the images"] * bool(subsets(image_sets, ood=has_ood))
     if (runs["model"] == PRETRAINED).any():
         found.append("the network is pretrained on other images")
     if held_out := max(images.held_out for images in image_sets):

@@ -68,7 +68,8 @@ def over_seeds(
 ) -> pd.DataFrame:
     """`mean`, `low` and `high` of a figure between 0 and 1, for each value of `by`.
 
-    Runs that share a seed are averaged first. With `is_share`, each run counts as 0 or 1.
+    Runs that share a seed are averaged first. Seeds that are all alike give no interval.
+    With `is_share`, each run counts as 0 or 1.
     """
     keys = [runs.loc[found.index, key] for key in (*by, "seed")]
     seeds = found.groupby(keys).mean().groupby(level=by).agg(["mean", "std", "count"])
@@ -78,7 +79,9 @@ def over_seeds(
         counts = found.groupby(keys[:-1]).size()
         exact = np.array(list(map(_exact_interval, mean * counts, counts)))
         low, high = np.minimum(low, exact[:, 0]), np.maximum(high, exact[:, 1])
-    return pd.DataFrame({"mean": mean, "low": low.clip(0, 1), "high": high.clip(0, 1)})
+    has_width = high - low >= _ALIKE
+    low, high = (end.clip(0, 1).where(has_width) for end in (low, high))
+    return pd.DataFrame({"mean": mean, "low": low, "high": high})
 
 
 @dataclass(frozen=True)
@@ -133,11 +136,6 @@ def paired_effect(
         trials = differences.groupby([pairs[key].to_numpy() for key in keys]).mean()
         ends += _exact_paired_interval(trials.to_numpy())
     return Effect(*counted, max(-1.0, min(ends)), min(1.0, max(ends)))
-
-
-def are_alike(first: pd.Series, second: pd.Series) -> pd.Series:
-    """Where two figures differ only by rounding."""
-    return (first - second).abs() < _ALIKE
 
 
 def unbeaten(points: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.report import controls, labels, protocol, statistics
 from mpt_sweep.report.collect import CIRCUMSTANCES, Collection
 from mpt_sweep.report.where import matching
-from mpt_sweep.specs.evaluations import Evaluation, Scale, current_revision
+from mpt_sweep.specs.evaluations import Evaluation, current_revision
+from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, ImageSet
 from mpt_sweep.store.states import STATES, StoredRun
 from mpt_sweep.terminal import plural
@@ -18,7 +19,9 @@ from mpt_sweep.terminal import plural
 # Settings that follow from another: pooled along with it, and named only if they add something.
 _FOLLOWERS = {
     "train_data": ("test_data", "validation_data"),
-    "ood": ("ood_data",),
+    "ood": ("ood_data", "ood_groups"),
+    "ood_split": ("ood_data",),
+    "shifted": ("shifted_data",),
     "ood_fit": ("ood_data", "validation_ood_data"),
     "validation_ood": ("validation_ood_data",),
 }
@@ -76,9 +79,22 @@ class Panel:
         return [score for score in self.collection.scores if f"auroc_{score}" in asked]
 
     @cached_property
+    def evaluations(self) -> list[Evaluation]:
+        return list({id(each): each for _, each in self.sources}.values())
+
+    @cached_property
     def image_sets(self) -> list[ImageSet]:
-        sets = ((entry.trial.run.train, each.test, *each.ood) for entry, each in self.sources)
-        return list(dict.fromkeys(images for group in sets for images in group))
+        trained = (entry.trial.run.train for entry, _ in self.sources)
+        judged = (images for each in self.evaluations for images in (each.test, *each.ood))
+        return list(dict.fromkeys((*trained, *judged)))
+
+    @cached_property
+    def ood_sets(self) -> list[str]:
+        return list(dict.fromkeys(images.name for each in self.evaluations for images in each.ood))
+
+    @cached_property
+    def ood_groups(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.evaluations for name, _ in each.ood_groups))
 
     @cached_property
     def differences(self) -> list[str]:
@@ -96,6 +112,10 @@ class Panel:
     def values(self, figure: str, part: str = "", *, with_diverged: bool = True) -> pd.Series:
         """What each run counts as; see `Collection.values`."""
         return self.collection.values(self.runs, figure, part, with_diverged=with_diverged)
+
+    @cached_property
+    def with_result(self) -> pd.DataFrame:
+        return self.runs.loc[self.survived.index]
 
     @cached_property
     def survived(self) -> pd.Series:
@@ -149,8 +169,26 @@ class Study:
         return replace(panel, runs=pd.concat([treated.assign(for_alpha=treated["alpha"]), twins]))
 
     @cached_property
-    def _counted(self) -> pd.DataFrame:
+    def counted(self) -> pd.DataFrame:
+        """The runs that are in the panels."""
         return self.runs.drop([at for panel in self.controls for at in panel.runs.index])
+
+    @cached_property
+    def any_diverged(self) -> bool:
+        return bool((self.runs["status"] == "diverged").any())
+
+    def pooled(self, keys: Sequence[str], sentence: str) -> str:
+        """The sentence with the values of those keys that vary within a panel's loss, if any do."""
+        parts = [self._pooled_values[key] for key in keys if key in self._pooled_values]
+        return sentence.format(labels.joined(parts)) if parts else ""
+
+    @cached_property
+    def _pooled_values(self) -> dict[str, str]:
+        keys = ["alpha", "batch_size", "seed"]
+        parts = [panel.with_result[["loss", *keys]] for panel in self.panels]
+        runs = pd.concat(parts, keys=range(len(parts)), names=["panel", "at"])
+        varies = runs.groupby(["panel", "loss"]).transform("nunique") > 1
+        return {key: labels.values_of(runs[varies[key]], key) for key in keys if varies[key].any()}
 
     @property
     def row_keys(self) -> list[str]:
@@ -159,43 +197,54 @@ class Study:
 
     @cached_property
     def triangle(self) -> pd.DataFrame:
-        """Every panel's three means, with its title as `dataset`.
+        """Every panel's three means, with its title as `dataset` and that of its rivals as `task`.
 
         A setting is `unbeaten` if none on the same data and evaluation, in whichever panel, is
         higher on all three. Pretrained networks compete only with each other.
         """
-        rivals: dict[object, list[pd.DataFrame]] = {}
+        rivals: dict[object, list[Panel]] = {}
         for panel in self.panels:
             task = (panel.is_pretrained, *(frozenset(panel.runs[key]) for key in _TASK))
-            rivals.setdefault(task, []).append(panel.triangle_means().assign(dataset=panel.title))
-        judged = (
-            each.assign(unbeaten=statistics.unbeaten(each[list(TRIANGLE)].to_numpy()))
-            for each in map(pd.concat, rivals.values())
-        )
+            rivals.setdefault(task, []).append(panel)
+        judged = []
+        for panels in rivals.values():
+            each = pd.concat(p.triangle_means().assign(dataset=p.title) for p in panels)
+            each["unbeaten"] = statistics.unbeaten(each[list(TRIANGLE)].to_numpy())
+            is_all = len(panels) == sum(p.dataset == panels[0].dataset for p in self.panels)
+            others = f" and {len(panels) - 1} more" * (len(panels) > 1)
+            name = panels[0].dataset if is_all and others else panels[0].title + others
+            judged.append(each.assign(task=name))
         return pd.concat(judged, ignore_index=True)
 
     @cached_property
     def gaps(self) -> dict[str, int]:
-        status = self._counted["status"]
+        status = self.counted["status"]
         absent = [state for state in ("missing", *STATES) if state not in ("finished", "diverged")]
         counts: dict[str, int] = {state: int((status == state).sum()) for state in absent}
         counts["not fully evaluated"] = int(
-            ((status == "finished") & ~self._counted["evaluated"]).sum()
+            ((status == "finished") & ~self.counted["evaluated"]).sum()
         )
         return {name: count for name, count in counts.items() if count}
 
     @property
     def incomplete(self) -> list[str]:
         parts = [f"{count} {name}" for name, count in self.gaps.items()]
-        text = f"of {plural(len(self._counted), 'run')}, {', '.join(parts)}" if parts else ""
+        text = f"of {plural(len(self.counted), 'run')}, {', '.join(parts)}" if parts else ""
         if self.collection.unreadable:
             text += "; " * bool(text) + plural(len(self.collection.unreadable), "unreadable file")
         return [f"INCOMPLETE sweep: {text}. These are left out, not counted as 0."] if text else []
 
+    @property
+    def at_chance(self) -> list[str]:
+        stuck = int(self.counted["at_chance"].sum())
+        return [f"{plural(stuck, 'run')} ended at chance accuracy, counted as measured."] * (
+            stuck > 0
+        )
+
     @cached_property
     def _outdated_detectors(self) -> list[str]:
-        sources = (source for panel in self.panels for source in panel.sources)
-        asked = {each.key: each for _, evaluation in sources for each in evaluation.detectors}
+        evaluations = (each for panel in self.panels for each in panel.evaluations)
+        asked = {each.key: each for evaluation in evaluations for each in evaluation.detectors}
         return sorted({d.name for d in asked.values() if d.revision < current_revision(d)})
 
     def caveats(self, *, ood: bool) -> list[str]:
@@ -211,8 +260,34 @@ class Study:
         return lines
 
     def notices(self, *, ood: bool) -> list[str]:
-        """The caveats, and all else that goes under a table or figure."""
-        lines = self.caveats(ood=ood)
+        """The caveats, and all else that goes under a table or figure in a file of its own."""
+        outdated = (
+            f"Values of {', '.join(self._outdated_detectors)} come from an earlier version "
+            "that could round them wrongly. Repeat the sweep to measure them again."
+        )
+        return (
+            self.caveats(ood=ood)
+            + self._remarks
+            + [outdated] * bool(ood and self._outdated_detectors)
+        )
+
+    def general_notices(self) -> list[str]:
+        """Those of the whole report, for a page or a terminal that gives each once."""
+        own = [line for line in self.notices(ood=True) if line not in self.incomplete]
+        return self.with_controls.incomplete + own
+
+    def own_notices(self, notices: Sequence[str]) -> list[str]:
+        """Those among a table's notices that are about it alone."""
+        return [line for line in notices if line not in self._shared_notices]
+
+    @cached_property
+    def _shared_notices(self) -> set[str]:
+        views = (self, self.with_controls)
+        return {line for each in views for ood in (True, False) for line in each.notices(ood=ood)}
+
+    @cached_property
+    def _remarks(self) -> list[str]:
+        lines = []
         if any(panel.dataset == "digits" for panel in self.panels):
             lines.append(DEMO_NOTICE)
         if any(
@@ -224,13 +299,12 @@ class Study:
                 "Runs marked pretrained have learnt from other images, which may resemble the OOD "
                 "sets. The paper's network is trained from scratch."
             )
-        if aside := len(self.runs) - len(self._counted):
+        if aside := len(self.runs) - len(self.counted):
             lines.append(
                 f"Left out: {plural(aside, 'control run')}, with α = 1 at a smaller lr; "
                 "see controls and verdicts."
             )
-        if stuck := int(self._counted["at_chance"].sum()):
-            lines.append(f"{plural(stuck, 'run')} ended at chance accuracy, counted as measured.")
+        lines += self.at_chance
         if any(panel.runs["trained_in"].nunique() > 1 for panel in self.panels):
             lines.append("precision=auto gave some runs bf16 and others fp32; see trained_in.")
         versions = sorted(
@@ -239,11 +313,6 @@ class Study:
         if len(versions) > 1:
             lines.append(
                 f"These runs mix versions of mpt-sweep: {', '.join(versions)}; see made_by."
-            )
-        if ood and self._outdated_detectors:
-            lines.append(
-                f"Values of {', '.join(self._outdated_detectors)} come from an earlier version "
-                "that could round them wrongly. Repeat the sweep to measure them again."
             )
         if self.collection.duplicates:
             lines.append(f"{plural(self.collection.duplicates, 'duplicate run')} counted once.")

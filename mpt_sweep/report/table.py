@@ -3,10 +3,12 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
+from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.terminal import columns
 
 
@@ -26,6 +28,8 @@ class Table:
     rows: list[list[str]]
     notices: list[str]
     caveats: list[str]
+    # How many of the first columns say what a row is about.
+    keys: int = 2
 
     def text(self) -> str:
         """Aligned columns for a terminal."""
@@ -33,11 +37,7 @@ class Table:
 
     def csv(self) -> str:
         """The unrounded data, with any caveats in a `note` column."""
-        if not self.caveats:
-            return to_csv(self.data)
-        # An empty table still needs a row to carry its note.
-        rows = self.data.reindex([0]) if self.data.empty else self.data
-        return to_csv(rows.assign(note=" ".join(self.caveats)))
+        return to_csv(self.data, self.caveats)
 
     def markdown(self) -> str:
         """A heading, a pipe table and its notes."""
@@ -86,8 +86,26 @@ def number(value: float, form: str = ".3f") -> str:
     return "–" if math.isnan(value) else format(value, form)
 
 
-def to_csv(frame: pd.DataFrame) -> str:
-    """CSV in which no text can be taken for a formula."""
+def spread(mean: float, std: float) -> str:
+    """Such as `0.912 ± 0.004`, or the mean alone if it has no spread."""
+    return number(mean) + ("" if math.isnan(std) else f" ± {number(std)}")
+
+
+def ranked(texts: Sequence[str], figures: Sequence[float], scale: Scale) -> list[str]:
+    """The texts with those that show the best figure in bold, unless they all show the same."""
+    shown = [text.partition(" ")[0] for text in texts]
+    present = {f: digits for f, digits in zip(figures, shown, strict=True) if not math.isnan(f)}
+    if len(set(present.values())) < 2:
+        return list(texts)
+    top = present[(max if scale.higher_is_better else min)(present)]
+    return [Best(t) if digits == top else t for t, digits in zip(texts, shown, strict=True)]
+
+
+def to_csv(frame: pd.DataFrame, caveats: Sequence[str] = ()) -> str:
+    """CSV in which no text can be taken for a formula, with any caveats in a `note` column."""
+    if caveats:
+        # An empty table still needs a row to carry its note.
+        frame = (frame.reindex([0]) if frame.empty else frame).assign(note=" ".join(caveats))
 
     def inert(value: object) -> object:
         # A spreadsheet would take these for formulas.
@@ -123,6 +141,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "±": r"$\pm$",
     "×": r"$\times$",
     "–": "--",
+    "…": r"\ldots{}",
 }
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 

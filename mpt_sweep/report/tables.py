@@ -9,8 +9,8 @@ import pandas as pd
 from mpt_sweep.report import statistics
 from mpt_sweep.report.statistics import Cell
 from mpt_sweep.report.study import TRIANGLE, Panel, Study, make_panels
-from mpt_sweep.report.table import Best, Table, number
-from mpt_sweep.specs.evaluations import Scale
+from mpt_sweep.report.table import Table, number, ranked, spread
+from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.specs.runs import AXES, as_text
 
 _MOST_COLUMNS = 4
@@ -18,29 +18,28 @@ _TRIANGLE_HEADER = ("test accuracy", "noise AUC", "AUROC max_energy")
 _PAPER_ORDER = ("energy", "max_energy", "softmax")
 
 
-def _groups(study: Study, runs: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+def loss_groups(study: Study, runs: pd.DataFrame) -> Iterator[tuple[dict[str, Any], pd.DataFrame]]:
+    """The runs of each row of a table, with the settings that name the row."""
     keys = ["loss", *study.row_keys]
     for values, members in runs.groupby(keys):
         yield dict(zip(keys, values, strict=True)), members
 
 
-def _row_name(key: dict[str, Any]) -> str:
+def row_name(key: dict[str, Any]) -> str:
+    """Such as `joint_ce, alpha=4`."""
     return ", ".join(v if k == "loss" else f"{k}={as_text(v)}" for k, v in key.items())
 
 
-def _ranked(texts: Sequence[str], figures: Sequence[float], scale: Scale) -> list[str]:
-    """The best in bold, where there is something to compare."""
-    present = [figure for figure in figures if not pd.isna(figure)]
-    top = (max if scale.higher_is_better else min)(present) if len(present) > 1 else None
-    return [Best(t) if figure == top else t for t, figure in zip(texts, figures, strict=True)]
+def spreads(cells: Sequence[Cell], scale: Scale) -> list[str]:
+    """Each mean with its spread and counts, the best in bold."""
+    texts = [
+        f"{spread(c.mean, c.std)} (n={c.n}{f', {c.diverged} div.' * bool(c.diverged)})"
+        for c in cells
+    ]
+    return ranked(texts, [cell.mean for cell in cells], scale)
 
 
-def _spreads(cells: Sequence[Cell], scale: Scale) -> list[str]:
-    texts = [f"{number(c.mean)} ± {number(c.std)} (n={c.n}, {c.diverged} div.)" for c in cells]
-    return _ranked(texts, [cell.mean for cell in cells], scale)
-
-
-def _record(panel: Panel, key: dict[str, Any], figures: dict[str, Any]) -> dict[str, Any]:
+def record_of(panel: Panel, key: dict[str, Any], figures: dict[str, Any]) -> dict[str, Any]:
     """The usual columns come first, and a column that tells variants apart after them."""
     extra = {name: value for name, value in key.items() if name != "loss"}
     return (
@@ -56,26 +55,45 @@ def _frame(records: list[dict[str, Any]]) -> pd.DataFrame:
     return data if data["variant"].any() else data.drop(columns="variant")
 
 
-def _table(
+def _pooling(study: Study) -> str:
+    """What a row pools, and so what its spread means."""
+    axes = [key for key in ("alpha", "batch_size") if key not in study.row_keys]
+    pools = study.pooled([*axes, *{"seed"} - {*study.row_keys}], "The rows pool {}. ")
+    if study.pooled(axes, "{}"):
+        return f"{pools}So the standard deviation is between these settings as well as seeds. "
+    return pools and f"{pools}The standard deviation is between them. "
+
+
+def by_loss_table(
     study: Study,
-    position: int,
+    name: str,
     with_diverged: bool,
     title: str,
     caption: str,
     records: list[dict[str, Any]],
     header: list[str],
     rows: list[list[str]],
+    *,
+    ood: bool = False,
+    keys: int = 2,
+    counts_as: str = "0",
 ) -> Table:
-    rule = "count as 0 and are among the n" if with_diverged else "are left out, also of n"
+    """A table with a row for each loss, whose caption says what is pooled and what is bold."""
+    rule = (
+        f"count as {counts_as} and are among the n" if with_diverged else "are left out, also of n"
+    )
     return Table(
-        name=f"table{position}" + ("" if with_diverged else "_without_diverged"),
-        title=f"Table {position}. {title}" + ("" if with_diverged else ", without diverged runs"),
-        caption=f"{caption} Diverged runs {rule}. Standard deviations are sample ones.",
+        name=name + ("" if with_diverged else "_without_diverged"),
+        title=title + ("" if with_diverged else ", without diverged runs"),
+        caption=f"{caption} {_pooling(study)}"
+        + f"Diverged runs {rule}. " * study.any_diverged
+        + "Bold is the best loss in its group of rows.",
         data=_frame(records),
         header=header,
         rows=rows,
-        notices=study.notices(ood=position == 3),
-        caveats=study.caveats(ood=position == 3),
+        notices=study.notices(ood=ood),
+        caveats=study.caveats(ood=ood),
+        keys=keys,
     )
 
 
@@ -88,80 +106,107 @@ def table1(study: Study, with_diverged: bool) -> Table:
         found = [
             panel.values(f"{s}_accuracy", with_diverged=with_diverged) for s in ("train", "test")
         ]
-        for key, runs in _groups(study, panel.runs):
+        for key, runs in loss_groups(study, panel.runs):
             train, test = (statistics.cell(runs, each) for each in found)
             six = (train.max, train.mean, train.std, test.max, test.mean, test.std)
             counts = {"n": test.n, "diverged": test.diverged}
-            block.append(_record(panel, key, counts | dict(zip(names, six, strict=True))))
-            labels.append([panel.title, _row_name(key), str(test.n), str(test.diverged)])
+            block.append(record_of(panel, key, counts | dict(zip(names, six, strict=True))))
+            labels.append([panel.title, row_name(key), str(test.n), str(test.diverged)])
         shown = []
         for name in names:
             figures = [record[name] for record in block]
             texts = list(map(number, figures))
             split, _, what = name.partition("_")
             scale = panel.scale(f"{split}_accuracy")
-            shown.append(texts if what == "std" else _ranked(texts, figures, scale))
+            shown.append(texts if what == "std" else ranked(texts, figures, scale))
         rows += [label + list(cells) for label, *cells in zip(labels, *shown, strict=True)]
         records += block
     header = ["dataset", "loss", "n", "diverged", *(name.replace("_", " ") for name in names)]
     caption = "Accuracy of the final weights."
-    return _table(study, 1, with_diverged, "Classification", caption, records, header, rows)
+    title = "Table 1. Classification"
+    return by_loss_table(study, "table1", with_diverged, title, caption, records, header, rows)
 
 
 def table2(study: Study, with_diverged: bool) -> Table:
     """Noise AUC for each data set and loss."""
     records, by_panel = [], {}
     for panel in study.panels:
-        if not any(evaluation.noise_levels for _, evaluation in panel.sources):
+        if not any(evaluation.noise_levels for evaluation in panel.evaluations):
             continue
         cells, found = {}, panel.values("noise_auc", with_diverged=with_diverged)
-        for key, runs in _groups(study, panel.runs):
+        for key, runs in loss_groups(study, panel.runs):
             cell = statistics.cell(runs, found)
-            cells[_row_name(key)] = cell
-            records.append(_record(panel, key, asdict(cell)))
-        texts = _spreads(list(cells.values()), panel.scale("noise_auc"))
+            cells[row_name(key)] = cell
+            records.append(record_of(panel, key, asdict(cell)))
+        texts = spreads(list(cells.values()), panel.scale("noise_auc"))
         by_panel[panel.title] = dict(zip(cells, texts, strict=True))
     losses = list(dict.fromkeys(name for cells in by_panel.values() for name in cells))
-    if len(by_panel) <= _MOST_COLUMNS:
+    is_wide = len(by_panel) <= _MOST_COLUMNS and not any(p.variant for p in study.panels)
+    if is_wide:
         header = ["loss", *by_panel]
         rows = [[loss, *(cells.get(loss, "") for cells in by_panel.values())] for loss in losses]
     else:
         header = ["dataset", "loss", "noise AUC"]
         rows = [[title, *item] for title, cells in by_panel.items() for item in cells.items()]
     caption = "Noise AUC: the mean test accuracy over the noise levels."
-    return _table(study, 2, with_diverged, "Robustness to noise", caption, records, header, rows)
+    title, keys = "Table 2. Robustness to noise", 1 if is_wide else 2
+    return by_loss_table(
+        study, "table2", with_diverged, title, caption, records, header, rows, keys=keys
+    )
 
 
-def table3(study: Study, with_diverged: bool) -> Table:
-    """AUROC for each data set, loss and score."""
+def _by_score(
+    study: Study, metric: str, with_diverged: bool, *, with_max: bool
+) -> tuple[list[dict[str, Any]], list[str], list[list[str]]]:
+    """The records, header and rows of an OOD metric for each data set, loss and score."""
     asked = dict.fromkeys(score for panel in study.panels for score in panel.scores)
     scores = [s for s in _PAPER_ORDER if s in asked] + [s for s in asked if s not in _PAPER_ORDER]
     records, rows = [], []
     for panel in filter(lambda panel: panel.scores, study.panels):
-        names = [_row_name(key) for key, _ in _groups(study, panel.runs)]
+        names = [row_name(key) for key, _ in loss_groups(study, panel.runs)]
         means, maxima = [], []
         for score in scores:
-            cells, figure = {}, f"auroc_{score}"
+            cells, figure = {}, f"{metric}_{score}"
             found, scale = panel.values(figure, with_diverged=with_diverged), panel.scale(figure)
-            for key, runs in _groups(study, panel.asked(figure)):
+            for key, runs in loss_groups(study, panel.asked(figure)):
                 cell = statistics.cell(runs, found)
-                cells[_row_name(key)] = cell
-                records.append(_record(panel, key, {"score": score} | asdict(cell)))
+                cells[row_name(key)] = cell
+                figures = {k: v for k, v in asdict(cell).items() if with_max or k != "max"}
+                records.append(record_of(panel, key, {"score": score} | figures))
             tops = [cell.max for cell in cells.values()]
-            spreads = _spreads(list(cells.values()), scale)
-            means.append(dict(zip(cells, spreads, strict=True)))
+            texts = spreads(list(cells.values()), scale)
+            means.append(dict(zip(cells, texts, strict=True)))
             maxima.append(
-                dict(zip(cells, _ranked(list(map(number, tops)), tops, scale), strict=True))
+                dict(zip(cells, ranked(list(map(number, tops)), tops, scale), strict=True))
             )
-        for what, shown in (("mean", means), ("max", maxima)):
+        for what, shown in [(["mean"], means), (["max"], maxima)] if with_max else [([], means)]:
             rows += [
-                [panel.title, what, n, *(column.get(n, "") for column in shown)] for n in names
+                [panel.title, *what, n, *(column.get(n, "") for column in shown)] for n in names
             ]
+    return records, ["dataset", *[metric.upper()] * with_max, "loss", *scores], rows
+
+
+def table3(study: Study, with_diverged: bool) -> Table:
+    """AUROC for each data set, loss and score."""
+    found = _by_score(study, "auroc", with_diverged, with_max=True)
     caption = "AUROC of the test set (positive) against each OOD set, averaged over the sets."
-    if not records:
+    if not found[0]:
         caption = "No OOD set was named; add ood=[...] to the sweep."
-    header = ["dataset", "AUROC", "loss", *scores]
-    return _table(study, 3, with_diverged, "OOD detection", caption, records, header, rows)
+    title = "Table 3. OOD detection"
+    return by_loss_table(study, "table3", with_diverged, title, caption, *found, ood=True, keys=3)
+
+
+def fpr95(study: Study, with_diverged: bool) -> list[Table]:
+    """The table of FPR95 for each data set, loss and score, if there are OOD sets."""
+    found = _by_score(study, "fpr95", with_diverged, with_max=False)
+    caption = (
+        "The share of OOD images that pass a threshold which 95% of the test images pass, averaged "
+        "over the OOD sets. Lower is better."
+    )
+    table = by_loss_table(
+        study, "fpr95", with_diverged, "FPR95", caption, *found, ood=True, counts_as="1"
+    )
+    return [table] if table.rows else []
 
 
 def _measured(
@@ -173,21 +218,21 @@ def _measured(
     better = "higher" if scale.higher_is_better else "lower"
     counts_as = scale.if_diverged if with_diverged else None
     labels, block = [], []
-    for key, runs in _groups(study, panel.asked(figure)):
+    for key, runs in loss_groups(study, panel.asked(figure)):
         cell, own = statistics.cell(runs, found), found.reindex(runs.index)
         measured = runs["evaluated"] & (runs["status"] == "finished")
         figures = {"measurement": name, "better": better, "if_diverged": counts_as}
         figures |= {"n": cell.n, "diverged": cell.diverged, "nan": int(own[measured].isna().sum())}
         best = cell.max if scale.higher_is_better else own.min()
         figures |= {"mean": cell.mean, "std": cell.std, "best": best}
-        labels.append([panel.title, name, better, _row_name(key)])
-        block.append(_record(panel, key, figures))
+        labels.append([panel.title, name, better, row_name(key)])
+        block.append(record_of(panel, key, figures))
     shown = [[str(record[column]) for record in block] for column in ("n", "diverged", "nan")]
     shown.insert(2, ["left out" if counts_as is None else as_text(counts_as)] * len(block))
     for column in ("mean", "std", "best"):
         values = [record[column] for record in block]
         texts = [number(value, ".4g") for value in values]
-        shown.append(texts if column == "std" else _ranked(texts, values, scale))
+        shown.append(texts if column == "std" else ranked(texts, values, scale))
     for record, label, *cells in zip(block, labels, *shown, strict=True):
         yield record, label + cells
 
@@ -208,7 +253,8 @@ def measurements(study: Study, with_diverged: bool) -> list[Table]:
         name="measurements" + ("" if with_diverged else "_without_diverged"),
         title="Further measurements" + ("" if with_diverged else ", without diverged runs"),
         caption="A run that measured NaN is left out, also of n, and so is a diverged one that "
-        "has no value to count as. Standard deviations are sample ones.",
+        f"has no value to count as. {_pooling(study)}Bold is the best loss for a measurement.",
+        keys=4,
         data=_frame([record for record, _ in found]),
         header=["dataset", "measurement", "better", "loss", *counts, "mean", "std", "best"],
         rows=[row for _, row in found],
@@ -245,6 +291,7 @@ def controls(study: Study) -> list[Table]:
         title="Each α beside its control",
         caption="The control for α at the rate lr is α = 1 at lr/α. Means over seeds and batch "
         "sizes, a diverged run counting as 0. The verdicts test the differences.",
+        keys=3,
         data=data,
         header=[*keys, *_TRIANGLE_HEADER],
         rows=_triangle_rows(data),
@@ -270,6 +317,7 @@ def unbeaten(study: Study) -> Table:
         "run counting as 0. Close means may differ by chance. These are test figures: to choose "
         "settings, use validation and the best command.",
         data=data,
+        keys=3,
         header=[*keys, *_TRIANGLE_HEADER],
         rows=_triangle_rows(data),
         notices=study.notices(ood=True),

@@ -13,7 +13,7 @@ from mpt_sweep.report.collect import Collection
 from mpt_sweep.report.study import Study
 from mpt_sweep.report.table import Best, Table, number
 from mpt_sweep.specs.components import MPT_LOSSES
-from mpt_sweep.specs.evaluations import Scale
+from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.specs.runs import UNIFORM_PRIOR, as_text
 
 PLAIN = "plain cross entropy"
@@ -64,7 +64,7 @@ def _tune(collection: Collection, runs: pd.DataFrame, by: Criterion) -> Iterator
             yield _Tuned(method, choice, text, chosen)
 
 
-def _score(collection: Collection, runs: pd.DataFrame) -> tuple[str, bool]:
+def chosen_score(collection: Collection, runs: pd.DataFrame) -> tuple[str, bool]:
     """The OOD score to show, and whether validation outliers chose it."""
     # The paper's score comes first, and so wins a tie.
     order = sorted(collection.scores, key=lambda score: score != _PAPERS_SCORE)
@@ -84,7 +84,7 @@ def _compared(collection: Collection, tuned: list[_Tuned], runs: pd.DataFrame) -
         if (own := runs[runs.index.isin(each.runs.index)]).empty:
             continue
         runs.loc[own.index, "method"] = each.method
-        score, was_chosen = _score(collection, own)
+        score, was_chosen = chosen_score(collection, own)
         for figure, found in parts.items():
             found.append(collection.values(own, f"auroc_{score}" if figure == "auroc" else figure))
         records[each.method] = {
@@ -108,8 +108,6 @@ def _summaries(
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each method's mean of one figure and its difference from plain, by the columns' suffixes."""
     means = statistics.over_seeds(runs, found, ["method"]).reindex(methods)
-    # Seeds that are all alike give no interval.
-    means.loc[statistics.are_alike(means["low"], means["high"]), ["low", "high"]] = math.nan
     counts = runs.loc[found.index, "method"].value_counts()
     for method, (mean, low, high) in zip(methods, means.to_numpy(), strict=True):
         effect = statistics.Effect(0, 0, math.nan)
@@ -200,12 +198,14 @@ def tuned_methods(study: Study) -> list[Table]:
         "as many as were tried. The OOD score is chosen by AUROC on the validation outliers, if "
         "there are any. Figures are means on the test images over all seeds of the chosen "
         "settings, a diverged run counting as 0, with 95% intervals; one seed, or seeds that are "
-        "all alike, give none. Differences pair the seeds, and are bold where they decide. "
+        "all alike, give none. Differences pair the seeds. Bold is a difference whose interval "
+        "excludes 0. "
         "There is no correction for the number of tests.",
         data=pd.DataFrame(records, columns=None if records else ["dataset"]).assign(by=by.name),
         header=[*header, *_FIGURES.values(), "score"],
         rows=[row for block in blocks for row in _rows(block)],
         notices=whole.notices(ood=True) + notes,
         caveats=whole.caveats(ood=True),
+        keys=3,
     )
     return [table]

@@ -18,7 +18,20 @@ from mpt_sweep.specs.components import JOINT_LOSSES, MPT_LOSSES
 _JOINT = "1. joint beats conditional"
 _STABLE = "2. α > 1 improves stability and accuracy"
 _OOD = "3. α > 1 improves AUROC"
-_CONTROL = "control: α = 1 at lr/α"
+CONTROL = "control: α = 1 at lr/α"
+NO_CONTROL = "; no control"
+WITHOUT_DIVERGED = ", without diverged"
+# Each conclusion as a claim, and the runs that it takes to test it.
+CLAIMS = {
+    _JOINT: ("Joint training beats conditional", "conditional_ce and a joint loss"),
+    _STABLE: ("α > 1 improves stability and accuracy", "an MPT loss at α = 1 and above"),
+    _OOD: ("α > 1 improves OOD detection", "an MPT loss at α = 1 and above, with OOD sets"),
+}
+
+_COLUMNS = [
+    *("dataset", "conclusion", "measure", "seeds", "pairs"),
+    *("mean", "low", "high", "verdict", "against"),
+]
 
 # A conclusion, the measure, what it is set against, and the effect.
 _Tests = Iterator[tuple[str, str, str, Effect]]
@@ -28,7 +41,7 @@ def _views(panel: Panel, figure: str, label: str) -> Iterator[tuple[str, pd.Seri
     yield label, panel.values(figure)
     # Counted as 0, divergence alone can make any metric look better.
     if (panel.runs["status"] == "diverged").any():
-        yield f"{label}, without diverged", panel.values(figure, with_diverged=False)
+        yield label + WITHOUT_DIVERGED, panel.values(figure, with_diverged=False)
 
 
 def _against_baselines(panel: Panel) -> _Tests:
@@ -65,17 +78,32 @@ def _on_alpha(panel: Panel, match: list[str], against: str) -> _Tests:
 
 def _effects(panel: Panel, controlled: Panel) -> _Tests:
     runs, loss = panel.runs, panel.runs["loss"]
-    for joint in JOINT_LOSSES:
+    for joint in (each for each in JOINT_LOSSES if {each, "conditional_ce"} <= set(loss)):
         for label, found in _views(panel, "test_accuracy", f"test accuracy of {joint}"):
             sides = (loss == joint, loss == "conditional_ce")
             effect = statistics.paired_effect(runs, found, sides, ["alpha", "batch_size"])
             yield _JOINT, label, "conditional_ce", effect
     has_control = not controlled.runs.empty
-    against = "α = 1, same lr" + ("" if has_control else "; no control")
-    yield from _on_alpha(panel, ["loss", "batch_size"], against)
+    against = "α = 1, same lr" + ("" if has_control else NO_CONTROL)
+    if runs["alpha"].nunique() > 1:
+        yield from _on_alpha(panel, ["loss", "batch_size"], against)
     if has_control:
-        yield from _on_alpha(controlled, ["control"], _CONTROL)
+        yield from _on_alpha(controlled, ["control"], CONTROL)
     yield from _against_baselines(panel)
+
+
+def _with_pairs(tests: _Tests) -> _Tests:
+    """Without the tests of runs that are not there. One that divergence leaves no pairs stays."""
+    was_tested = False
+    for test in tests:
+        if not test[1].endswith(WITHOUT_DIVERGED):
+            was_tested = test[-1].pairs > 0
+        if was_tested:
+            yield test
+
+
+def _claim_order(test: tuple[str, str, str, Effect]) -> int:
+    return [*CLAIMS, test[0]].index(test[0])
 
 
 def _on_controls(study: Study) -> list[str]:
@@ -116,7 +144,7 @@ def verdicts(study: Study) -> Table:
     found = [
         (panel.title, *test)
         for panel in study.panels
-        for test in _effects(panel, study.controlled(panel))
+        for test in sorted(_with_pairs(_effects(panel, study.controlled(panel))), key=_claim_order)
     ]
     records = [
         {"dataset": title, "conclusion": claim, "measure": measure}
@@ -126,29 +154,33 @@ def verdicts(study: Study) -> Table:
     ]
     rows = [
         [
-            *names,
+            title,
+            claim,
+            against,
+            measure,
             str(effect.seeds),
             number(effect.mean, "+.3f"),
             _interval(effect),
             (str if effect.verdict == "undecided" else Best)(effect.verdict),
         ]
-        for *names, effect in found
+        for title, claim, measure, against, effect in found
     ]
     return Table(
         name="verdicts",
         title="The paper's conclusions, tested",
         caption="Each effect is a mean difference between runs matched in all else, with one value "
         "for each seed and a 95% t-interval over the seeds, which is widened where divergence "
-        "enters. Supported: the interval is above 0. Contradicted: below 0. Seeds that are all "
-        "alike give no interval, and decide only if there are six or more. A diverged run counts "
-        "as 0 unless the row leaves its pair out. "
+        "enters. Supported: the interval is above 0. Contradicted: below 0. Bold is either. "
+        "Seeds that are all alike give no interval, and decide only if there are six or more. "
+        "A diverged run counts as 0 unless the row leaves its pair out. "
         "There is no correction for the number of tests.",
-        data=pd.DataFrame(records).rename(columns={"mean": "effect"}),
+        data=pd.DataFrame(records, columns=_COLUMNS).rename(columns={"mean": "effect"}),
         header=[
-            *("dataset", "conclusion", "measure", "against"),
+            *("dataset", "conclusion", "against", "measure"),
             *("seeds", "effect", "95% interval", "verdict"),
         ],
         rows=rows,
         notices=study.with_controls.notices(ood=True) + _on_controls(study),
         caveats=study.with_controls.caveats(ood=True),
+        keys=4,
     )

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.evaluations import Evaluation
-from mpt_sweep.specs.runs import AXES, ImageSet, Training, as_text
+from mpt_sweep.specs.runs import AXES, ImageSet, as_text
 
 # Named wherever they vary, even if another setting would do.
 _KINDS = ("dataset", "loss", "model", "prior")
+_LISTS = ("ood", "validation_ood", "shifted")
+_MOST_SETS = 3
 _HASHES_AND_PATHS = ("_data", "._target_", ".code", ".fingerprint", ".arguments")
 
 
@@ -30,38 +32,47 @@ def _fewest_keys(rows: Sequence[Mapping[str, str]], keys: Sequence[str]) -> list
     return kept
 
 
+def _with_short_lists(labels: list[dict[str, str]]) -> list[dict[str, str]]:
+    """A long list of sets goes by its first and its length, where that still tells it apart."""
+    for key in _LISTS:
+        lists = {label[key]: label[key].split("+") for label in labels if key in label}
+        short = {
+            text: text if len(sets) <= _MOST_SETS else f"{sets[0]} and {len(sets) - 1} more"
+            for text, sets in lists.items()
+        }
+        if len(set(short.values())) == len(short):
+            labels = [each | {key: short[each[key]]} if key in each else each for each in labels]
+    return labels
+
+
 def telling_apart(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
     """Of each row of settings, the fewest that tell it from the rows that differ from it.
 
-    The data set, loss, model and prior are named if they vary. Any other setting is named only
-    among rows that agree on those, so a recipe that merely follows the model is left out. An α,
-    batch size or seed never stands in for another setting.
+    The data set, loss, model, prior, α and seed are named if they vary. Any other setting is named
+    only among rows that agree on the first four, so a recipe that merely follows the model is left
+    out. An α, batch size or seed never stands in for another setting.
     """
     keys = list(dict.fromkeys(key for row in rows for key in row))
     plain = [key for key in keys if key in (*_KINDS, *AXES)]
-    always = {key for key in plain if len({row.get(key) for row in rows}) > 1}
+    always = {k for k in plain if k != "batch_size" and len({row.get(k) for row in rows}) > 1}
     kinds: dict[tuple[str | None, ...], list[Mapping[str, str]]] = {}
     for row in rows:
         kinds.setdefault(tuple(map(row.get, _KINDS)), []).append(row)
     others = [key for key in keys if key not in plain]
-    named = {kind: always.union(_fewest_keys(members, others)) for kind, members in kinds.items()}
-    return [
-        {key: row[key] for key in keys if key in row and key in named[tuple(map(row.get, _KINDS))]}
-        for row in rows
-    ]
+    named = {
+        kind: always.union(_fewest_keys(members, ["batch_size"]), _fewest_keys(members, others))
+        for kind, members in kinds.items()
+    }
+    shown = (named[tuple(map(row.get, _KINDS))] for row in rows)
+    pairs = zip(rows, shown, strict=True)
+    return _with_short_lists(
+        [{k: row[k] for k in keys if k in row and k in own} for row, own in pairs]
+    )
 
 
 def as_label(settings: Mapping[str, str]) -> str:
     """Such as `model=wrn40, lr=0.1`."""
     return ", ".join(f"{key}={value or 'none'}" for key, value in settings.items())
-
-
-def varying_settings(settings: Sequence[Training]) -> list[dict[str, str]]:
-    """For a table of runs: the same columns for each, the grid's axes and what tells them apart."""
-    flat = [{key: as_text(value) for key, value in each.flat().items()} for each in settings]
-    shown = {*AXES, *(key for label in telling_apart(flat) for key in label)}
-    keys = [key for key in dict.fromkeys(key for row in flat for key in row) if key in shown]
-    return [{key: row.get(key, "") for key in keys} for row in flat]
 
 
 def describe_images(images: ImageSet) -> str:
