@@ -32,7 +32,9 @@ def add_by(parser: ArgumentParser) -> None:
 
 def report(parser: ArgumentParser, arguments: list[str]) -> int:
     """Turn the records of one or more sweeps into tables, figures, verdicts and one page."""
-    parser.add_argument("dirs", nargs="+", type=Path, metavar="DIR", help="a sweep's out_dir")
+    parser.add_argument(
+        "dirs", nargs="+", type=Path, metavar="DIR", help="a sweep's out_dir, or one run's folder"
+    )
     add_where(parser, "keep")
     add_by(parser)
     for flag, text in (

@@ -50,6 +50,9 @@ _CONTENTS = {
 }
 _FOR_EACH_PANEL = "table1 table2 table3 fpr95 calibration *_curves ood_sets ood_groups"
 _MOST_PANELS_SHOWN = 6
+# Longer tables of swept settings come after the figures, which are quicker to read.
+_MOST_ROWS_BEFORE_FIGURES = 30
+_LAST = ("Verdicts", "The paper")
 _PRINTED = "by_* table1 table2 table3 table4 measurements verdicts systems tuned"
 
 
@@ -129,6 +132,8 @@ def _sections(study: Study, made: dict[str, Table], figures: list[Figure]) -> li
         main, minor = (_named(names, parts) for names in contents.partition("|")[::2])
         shown = [part for part in main if part.name not in is_long]
         sections.append(Section(title, shown, [p for p in main if p.name in is_long] + minor))
+    if sum(len(table.rows) for table in _named("by_*", made)) > _MOST_ROWS_BEFORE_FIGURES:
+        sections.sort(key=lambda section: section.title in ("Swept settings", *_LAST))
     return [section for section in sections if section.shown or section.folded]
 
 

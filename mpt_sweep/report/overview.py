@@ -97,7 +97,8 @@ class Overview:
         lines = [f"{self.name}, {self.date}: {state}. {self.progress}."]
         for each in self.leaders:
             figures = ", ".join(f"{name} {value}" for name, value in each.figures.items())
-            lines += [f"Best on {each.title}: {as_label(each.settings)}".removesuffix(": ")]
+            lead = "Best on" if each.tried > 1 else "Result on"
+            lines += [f"{lead} {each.title}: {as_label(each.settings)}".removesuffix(": ")]
             lines += [f"  {figures}. {each.basis}"]
         lines += filter(None, [self.warning])
         for tested in self.conclusions:
@@ -261,7 +262,7 @@ def _conclusions(study: Study, data: pd.DataFrame) -> list[Conclusion]:
             # That more tests decide nothing either goes without saying.
             if len(others) and {verdict, _verdict(others)} != {"undecided"}:
                 left = _where(others) if others["seeds"].any() else "nothing is left to compare"
-                notes.append(f"{lead}: {left}.")
+                notes.append(f"{lead}: {'the same' if left == _where(main) else left}.")
         if verdict != "undecided" and main["against"].str.endswith(verdicts.NO_CONTROL).any():
             notes.append("Not tested against a smaller learning rate.")
         found.append(Conclusion(claim, verdict, sentence, " ".join(notes)))

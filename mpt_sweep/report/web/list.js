@@ -69,7 +69,8 @@ function setUpList() {
 
   const row = at => html("tr", {},
     html("td", {}, html("a", { href: addressOf(at), title: RUNS.names[at] }, html("i", { class: `dot ${RUNS.states[at]}` }), stateOf(at))),
-    RUNS.swept.map(key => html("td", {}, settingOf(key, at) === "" ? "none" : settingOf(key, at))),
+    RUNS.swept.map(key => settingOf(key, at)).map(text =>
+      html("td", text?.length > 20 ? { class: "prose", title: text } : {}, text === "" ? "none" : text)),
     Object.values(RUNS.listed).map(values => html("td", { class: "number" }, formatted(values[at]))));
 
   function show(most = PAGE_SIZE) {

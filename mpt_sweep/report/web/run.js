@@ -120,7 +120,7 @@ function drawRun(at, { isTitled = true } = {}) {
       html("span", { class: `badge ${RUNS.states[at]}` }, stateOf(at)),
       RUNS.swept.filter(given).map(key => html("code", {}, `${key}=${settingOf(key, at) || "none"}`))),
     details.story.map(line => html("p", {}, line)),
-    details.traceback && html("pre", {}, details.traceback),
+    details.traceback && html("details", {}, html("summary", {}, "Traceback"), html("pre", {}, details.traceback)),
     tiles,
     drawCurves(details, figures),
     drawHistograms(details.histograms ?? {}),
