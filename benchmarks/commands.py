@@ -157,6 +157,7 @@ def results(folder: Path, scale: int) -> Rows:
     template = Record(**json.loads((only_run(folder) / "record.json").read_text()))
     sweep = inputs.save_sweep(folder / "sweep", template, 5 * scale)
     yield "`status`, 1,080 finished runs", ours(folder, "status", sweep)
+    yield "`show`, one of them", ours(folder, "show", min(sweep.glob("runs/*")))
     yield "`report`, 1,080 runs", ours(folder, "report", sweep)
     validated = inputs.save_sweep(folder / "validated", template, 5 * scale, validated=True)
     yield "the same with validation", ours(folder, "report", validated)

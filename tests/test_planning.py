@@ -243,6 +243,7 @@ def test_threads_follow_from_the_whole_sweep_and_not_from_what_is_left():
     assert [pack.threads for pack in allocated(trials, machine).packs] == [1, 1, 1, 1, 2, 2]
     assert [pack.threads for pack in allocated(trials, machine, trials[:1]).packs] == [1]
     assert [pack.threads for pack in allocated([trial()], machine).packs] == [1]
+    assert [pack.threads for pack in allocated(large(1, epochs=0), machine).packs] == [4]
     assert len(allocated(trials, Machine(4, 2 * 2**30, {})).devices) == 2
 
 

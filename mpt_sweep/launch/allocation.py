@@ -93,7 +93,10 @@ def allocate(
 
 
 def _gains_from_threads(trial: Trial) -> bool:
-    step_flops = cost.training_flops(trial.run) / cost.steps(trial.run)
+    # A run of no epochs is only measured, in batches that are no smaller than a step's.
+    run = trial.run
+    run = run if run.settings.epochs else run.but(settings=run.settings.but(epochs=1))
+    step_flops = cost.training_flops(run) / cost.steps(run)
     return step_flops >= _THREADED_STEP_FLOPS or may_share_features(trial.run.settings)
 
 
