@@ -76,7 +76,7 @@ def test_a_wrong_capture_fails_the_check(capture):
 
 
 def test_an_error_in_the_first_layer_alone_fails_the_check(monkeypatch):
-    def slightly_wrong(model, inputs, real):
+    def slightly_wrong(model, inputs, real, exits):
         first = next(model.parameters())
         first._backward_hooks or first.register_hook(lambda gradient: 2 * gradient)
         return model(inputs)
