@@ -46,6 +46,18 @@ def test_batch_norm_takes_its_statistics_from_real_images_alone(options):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+def test_batch_norm_with_prior_images_has_its_first_and_second_derivatives():
+    torch.manual_seed(0)
+    given = [torch.randn(size).double().requires_grad_() for size in ((5, 2, 2), 2, 2)]
+
+    def normalised(values, weight, bias):
+        with StatisticsFromRealImages(3, 5):
+            return functional.batch_norm(values, None, None, weight, bias, training=True)
+
+    assert torch.autograd.gradcheck(normalised, given)
+    assert torch.autograd.gradgradcheck(normalised, given)
+
+
 class WithActivation(nn.BatchNorm2d):
     def forward(self, x):
         return super().forward(2 * x + 1).tanh()

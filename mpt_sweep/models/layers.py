@@ -36,8 +36,8 @@ class _StridedConv2d(nn.Conv2d):
     def forward(self, maps: Tensor) -> Tensor:
         if maps.shape[-1] > 1:
             return super().forward(maps)
-        shape = ((self.stride[0], 1), self.padding, self.dilation, self.groups)
-        return functional.conv2d(maps, self.weight, self.bias, *shape)
+        stride, rest = (self.stride[0], 1), (self.dilation, self.groups)
+        return functional.conv2d(maps, self.weight, self.bias, stride, self.padding, *rest)
 
 
 def safe_on_narrow_maps(network: nn.Module) -> nn.Module:

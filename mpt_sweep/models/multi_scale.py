@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,25 @@ class _Stem(nn.ModuleList):
         for unit in self:
             maps = [*maps, unit(maps[-1])]
         return maps[1:]
+
+
+class _Appended(torch.autograd.Function):
+    """torch.cat, but the new channels' gradient is packed. ReLU is slow on a slice of so few."""
+
+    @staticmethod
+    def forward(context: Any, old: Tensor, new: Tensor) -> Tensor:
+        context.sizes = [old.shape[1], new.shape[1]]
+        return torch.cat([old, new], dim=1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        old, new = gradient.split(context.sizes, dim=1)
+        return old, new.clone()
+
+
+def _appended(old: Tensor, new: Tensor) -> Tensor:
+    is_plain = torch.compiler.is_compiling() or not (new.requires_grad and new.is_cpu)
+    return torch.cat([old, new], dim=1) if is_plain else _Appended.apply(old, new)
 
 
 class _DenseLayer(nn.Module):
@@ -70,7 +90,7 @@ class _DenseLayer(nn.Module):
         for join, old, sizes in zip(self.joining, maps[-len(self._out) :], self._out, strict=True):
             parts, new = new[: len(sizes)], new[len(sizes) :]
             joined = join(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
-            grown.append(torch.cat([old, joined], dim=1))
+            grown.append(_appended(old, joined))
         if len(self.halving):
             return [unit(values) for unit, values in zip(self.halving, grown, strict=True)]
         return grown

@@ -108,7 +108,8 @@ class MSDNet(Network):
         def total(convolutions: list[tuple[int, int, int]]) -> int:
             return sum(reads * out * _pixels(size, scale) for reads, out, scale in convolutions)
 
-        found, stem = [], [(27, STEM, 0), (9 * STEM, 2 * STEM, 1), (18 * STEM, 4 * STEM, 2)]
+        found: list[tuple[int, int]] = []
+        stem = [(27, STEM, 0), (9 * STEM, 2 * STEM, 1), (18 * STEM, 4 * STEM, 2)]
         for layers in self.layers():
             block = [each for layer in layers for each in layer.convolutions()]
             coarsest = layers[-1].channels_out << (SCALES - 1)
