@@ -20,6 +20,7 @@ from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.images import Images, Shape, as_rgb
 from mpt_sweep.device_images import to_input
 from mpt_sweep.errors import UserError
+from mpt_sweep.evaluation.detector import outputs_for
 from mpt_sweep.evaluation.mood import Mood, band_limits
 from mpt_sweep.evaluation.png import png_sizes
 from mpt_sweep.models.exits import WithExits
@@ -219,6 +220,15 @@ def test_moods_fit_follows_the_model_to_another_device(shipped):
     with second_device():
         found = [each.score for each in model.to(DEVICE).predict(images, "mood")]
     assert found == pytest.approx(expected, abs=1e-4)
+
+
+@torch.no_grad()
+def test_mood_can_use_the_largest_logit():
+    model, batch = three_exits()
+    images, mood = batch.images.tanh(), Mood(model.eval(), 1000, "max_energy")
+    mood.fit(mood.view(outputs_for([mood], model, images)), batch.labels, images.device)
+    largest = model.at_exits(images)[:, 0].amax(dim=1).double()
+    torch.testing.assert_close(mood.alone(model, images)[1], largest - largest.mean())
 
 
 def test_mood_is_refused_without_trained_exits():

@@ -1,5 +1,7 @@
 """MOOD (Lin, Roy and Li, 2021): simple images leave a network early, and are judged there."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -25,18 +27,20 @@ def band_limits(exits: int, pixels: int, band: int | None) -> list[float]:
 class Mood(Detector):
     """The energy at the exit that an image's PNG size chooses, less that exit's usual energy."""
 
+    _energy: Callable[..., Tensor]
     needs_fit = needs_exits = True
     most_images = 10_000
     why_no_export = "compresses each image as a PNG, which an ONNX file cannot"
 
-    def __init__(self, model: nn.Module, band: int | None) -> None:
+    def __init__(self, model: nn.Module, band: int | None, score: str = "energy") -> None:
         if not isinstance(model, WithExits):
             raise UserError(NEEDS_EXITS)
         self._model, self._band = model, band
+        self._energy = torch.logsumexp if score == "energy" else torch.amax
 
     def view(self, outputs: Outputs) -> Tensor:
         assert outputs.at_exits is not None
-        return outputs.at_exits.double().logsumexp(dim=2)
+        return self._energy(outputs.at_exits.double(), 2)
 
     def fit(self, values: Tensor, labels: Tensor, device: torch.device) -> None:
         if self._model.has_neglected_exits():
@@ -56,7 +60,7 @@ class Mood(Detector):
         return torch.from_numpy((sizes[:, None] > limits).sum(axis=1)).to(images.device)
 
     def _score(self, logits: Tensor, exits: Tensor) -> Tensor:
-        centred = logits.double().logsumexp(dim=1) - self._fit["means"][exits]
+        centred = self._energy(logits.double(), 1) - self._fit["means"][exits]
         return scores.rankable(centred, scores.is_sound(logits))
 
     def __call__(self, outputs: Outputs) -> Tensor:

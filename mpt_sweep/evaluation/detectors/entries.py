@@ -1,6 +1,6 @@
 """The options of the built-in detectors."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
@@ -138,11 +138,12 @@ class Mood(DetectorEntry):
     )
 
     band: Annotated[Integer, Field(ge=1)] | None = None
+    score: Literal["energy", "max_energy"] = "energy"
 
     def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
         from mpt_sweep.evaluation import mood
 
-        return mood.Mood(model, self.band)
+        return mood.Mood(model, self.band, self.score)
 
     def check_network(self, model: Component) -> None:
         if model.target or not Network.of(model).has_exits:
