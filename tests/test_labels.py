@@ -22,6 +22,12 @@ def test_a_recipe_that_follows_the_model_is_not_named():
     ]
 
 
+def test_a_networks_options_are_named_under_every_loss():
+    heads = (("cross_entropy", "linear"), ("cross_entropy", "layer_norm"), ("jem", "layer_norm"))
+    rows = [{"loss": loss, "model.head": head} for loss, head in heads]
+    assert telling_apart(rows) == rows
+
+
 def test_a_seed_does_not_stand_in_for_a_rate():
     rows = [{"seed": "0", "lr": "0.1"}, {"seed": "1", "lr": "0.2"}]
     assert telling_apart(rows) == rows

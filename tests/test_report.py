@@ -262,6 +262,8 @@ def test_losses_are_set_against_the_baselines(tmp_path):
     assert found.loc["joint_ce at α > 1 beats logit_norm", "effect"].tolist() == pytest.approx(
         [0.2] * 2
     )
+    (first,) = overview(study(tmp_path)).conclusions
+    assert (first.claim, first.verdict) == ("joint_ce at α > 1 beats logit_norm", "undecided")
 
 
 def measurement(name="error", higher_is_better=False, if_diverged=None, **options):

@@ -117,8 +117,8 @@ def _sections(study: Study, made: dict[str, Table], figures: list[Figure]) -> li
     idle = {name for name, table in made.items() if not table.rows}
     if not study.any_diverged:
         idle |= {name for name in made if name.endswith("_without_diverged")}
-    # Without quoted rows it repeats Table 3, and the table of systems has those as well.
-    if "systems" in made or paper.quoted_systems(study).empty:
+    # It is there to set measured rows beside quoted ones, as the table of systems also does.
+    if "systems" in made or made["table4"].data["source"].nunique() < 2:
         idle.add("table4")
     if len(study.triangle) < 2:
         idle.add("unbeaten")

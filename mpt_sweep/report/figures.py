@@ -264,7 +264,8 @@ def make_figures(study: Study) -> list[Figure]:
     for name, (title, caption, found, across, ood) in zip(FIGURE_NAMES, contents, strict=True):
         plots = list(found)
         telling = [plot for plot, applies in plots if applies and not plot.is_empty]
-        if drawn := on_shared_scales(telling or [plot for plot, _ in plots]):
+        # A figure that says nothing still has its files, with one row of plots.
+        if drawn := on_shared_scales(telling or [plot for plot, _ in plots[:across]]):
             notes = study.notices(ood=ood), study.caveats(ood=ood)
             made.append(Figure(name, title, caption.strip(), drawn, across, bool(telling), *notes))
     return made

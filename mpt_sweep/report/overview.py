@@ -82,6 +82,12 @@ class Overview:
         return f"{total:,} run{'s' * (total != 1)}: {counts}"
 
     @property
+    def tests_the_paper(self) -> bool:
+        """Whether the conclusions are the paper's own."""
+        papers = {claim for claim, _ in verdicts.CLAIMS.values()}
+        return all(each.claim in papers for each in self.conclusions)
+
+    @property
     def warning(self) -> str:
         """Why settings that were ranked on the test images are no choice."""
         if not any(each.by == "test_accuracy" and each.tried > 1 for each in self.leaders):
@@ -202,7 +208,7 @@ def _verdict(tests: pd.DataFrame) -> str:
 
 
 def _effects(tests: pd.DataFrame) -> str:
-    """The tests of one panel in a sentence."""
+    """What the tests of one panel were set against, and what they found."""
     clauses = []
     seeds = plural(tests["seeds"].max(), "seed")
     for verdict in ("supported", "contradicted", "undecided"):
@@ -215,7 +221,7 @@ def _effects(tests: pd.DataFrame) -> str:
                 else f"{named} {verb} {'higher' if verdict == 'supported' else 'lower'}"
             )
     against = tests["against"].iloc[0].partition(",")[0]
-    return f"Against {against}, {'; '.join(clauses)}."
+    return f"{against}, {'; '.join(clauses)}."
 
 
 def _where(tests: pd.DataFrame) -> str:
@@ -235,11 +241,12 @@ def _where(tests: pd.DataFrame) -> str:
 
 
 def _conclusions(study: Study, data: pd.DataFrame) -> list[Conclusion]:
-    """All three, unless the sweep bears on none of them."""
-    if not data["conclusion"].isin(verdicts.CLAIMS).any():
-        return []
+    """All three or, if the sweep bears on none of them, its first tests against baselines."""
+    claims = verdicts.CLAIMS
+    if not data["conclusion"].isin(claims).any():
+        claims = {name: (name, "") for name in data["conclusion"].unique()[: len(claims)]}
     found = []
-    for name, (claim, needs) in verdicts.CLAIMS.items():
+    for name, (claim, needs) in claims.items():
         tests = data[data["conclusion"] == name]
         controlled = tests["against"] == verdicts.CONTROL
         without = tests["measure"].str.endswith(verdicts.WITHOUT_DIVERGED)
@@ -252,8 +259,8 @@ def _conclusions(study: Study, data: pd.DataFrame) -> list[Conclusion]:
             sentence = _where(main)
             sentence = f"{sentence[0].upper()}{sentence[1:]}."
         else:
-            place = f"On {main['dataset'].iloc[0]}: " * (len(study.panels) > 1)
-            sentence = place + _effects(main)
+            lead = f"On {main['dataset'].iloc[0]}, against" if len(study.panels) > 1 else "Against"
+            sentence = f"{lead} {_effects(main)}"
         verdict, notes = _verdict(main), []
         for lead, others in (
             ("Without the diverged runs", tests[without & ~controlled]),

@@ -27,6 +27,8 @@ _MOST_CAUSES = 5
 _GROUP_TITLES = ("dataset", "results", "conclusion")
 _COUNTS = ("n", "diverged", "NaN")
 _UNBROKEN_LETTERS = 20
+# In letters. A table whose figures need more may put a spread under its mean.
+_ROOM_FOR_FIGURES = 70
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,12 @@ def _layout(datasets: set[str], table: Table) -> dict[str, Any]:
         title = ": ".join(named[at] for at in titles)
         groups.setdefault(title, []).append({"cells": cells, "starts": same < last})
         above = named
-    return {"header": [header[at] for at in kept], "groups": groups}
+    letters = sum(max(map(len, columns[at])) for at in kept if is_numeric[at])
+    return {
+        "header": [header[at] for at in kept],
+        "groups": groups,
+        "is_crowded": letters > _ROOM_FOR_FIGURES,
+    }
 
 
 def _cell(text: str, is_numeric: bool) -> dict[str, Any]:

@@ -45,25 +45,37 @@ def _with_short_lists(labels: list[dict[str, str]]) -> list[dict[str, str]]:
     return labels
 
 
+def _fewest_within(
+    rows: Sequence[Mapping[str, str]], alike: Sequence[str], keys: Sequence[str]
+) -> list[list[str]]:
+    """For each row, the fewest of the keys that tell apart those that agree with it on `alike`."""
+    kinds = [tuple(map(row.get, alike)) for row in rows]
+    groups: dict[tuple[str | None, ...], list[Mapping[str, str]]] = {}
+    for kind, row in zip(kinds, rows, strict=True):
+        groups.setdefault(kind, []).append(row)
+    fewest = {kind: _fewest_keys(members, keys) for kind, members in groups.items()}
+    return [fewest[kind] for kind in kinds]
+
+
 def telling_apart(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
     """Of each row of settings, the fewest that tell it from the rows that differ from it.
 
-    The data set, loss, model, prior, α and seed are named if they vary. Any other setting is named
-    only among rows that agree on the first four, so a recipe that merely follows the model is left
-    out. An α, batch size or seed never stands in for another setting.
+    The data set, loss, model, prior, α and seed are named if they vary, and a model's options if
+    they vary for that model. Any other setting is named only among rows that agree on the data
+    set, network, loss and prior, so a recipe that merely follows those is left out. An α, batch
+    size or seed never stands in for another setting.
     """
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    plain = [key for key in keys if key in (*_KINDS, *AXES)]
-    always = {k for k in plain if k != "batch_size" and len({row.get(k) for row in rows}) > 1}
-    kinds: dict[tuple[str | None, ...], list[Mapping[str, str]]] = {}
-    for row in rows:
-        kinds.setdefault(tuple(map(row.get, _KINDS)), []).append(row)
-    others = [key for key in keys if key not in plain]
-    named = {
-        kind: always.union(_fewest_keys(members, ["batch_size"]), _fewest_keys(members, others))
-        for kind, members in kinds.items()
-    }
-    shown = (named[tuple(map(row.get, _KINDS))] for row in rows)
+    options = [key for key in keys if key.startswith("model.")]
+    others = [key for key in keys if key not in (*_KINDS, *AXES, *options)]
+    always = [key for key in (*_KINDS, "alpha", "seed") if _fewest_keys(rows, [key])]
+    named = zip(
+        _fewest_within(rows, ["dataset", "model"], options),
+        _fewest_within(rows, [*_KINDS, *options], ["batch_size"]),
+        _fewest_within(rows, [*_KINDS, *options], others),
+        strict=True,
+    )
+    shown = (set(always).union(*parts) for parts in named)
     pairs = zip(rows, shown, strict=True)
     return _with_short_lists(
         [{k: row[k] for k in keys if k in row and k in own} for row, own in pairs]
