@@ -20,11 +20,15 @@ def _obscurity(key: str) -> int:
     return 0 if "." in key or key in ("weights", "optimizer") else 1
 
 
-def _fewest_keys(rows: Sequence[Mapping[str, str]], keys: Sequence[str]) -> list[str]:
-    def distinct(some: Sequence[str]) -> int:
-        return len({tuple(map(row.get, some)) for row in rows})
+def _fewest_keys(
+    rows: Sequence[Mapping[str, str]], keys: Sequence[str], given: Sequence[str] = ()
+) -> list[str]:
+    """The fewest of the keys that tell the rows apart, with the help of those that are `given`."""
 
-    kept = [key for key in keys if distinct([key]) > 1]
+    def distinct(some: Sequence[str]) -> int:
+        return len({tuple(map(row.get, (*given, *some))) for row in rows})
+
+    kept = [key for key in keys if len({row.get(key) for row in rows}) > 1]
     wanted = distinct(kept)
     for key in sorted(kept, key=_obscurity)[::-1]:
         if distinct(rest := [other for other in kept if other != key]) == wanted:
@@ -46,14 +50,17 @@ def _with_short_lists(labels: list[dict[str, str]]) -> list[dict[str, str]]:
 
 
 def _fewest_within(
-    rows: Sequence[Mapping[str, str]], alike: Sequence[str], keys: Sequence[str]
+    rows: Sequence[Mapping[str, str]],
+    alike: Sequence[str],
+    keys: Sequence[str],
+    given: Sequence[str] = (),
 ) -> list[list[str]]:
     """For each row, the fewest of the keys that tell apart those that agree with it on `alike`."""
     kinds = [tuple(map(row.get, alike)) for row in rows]
     groups: dict[tuple[str | None, ...], list[Mapping[str, str]]] = {}
     for kind, row in zip(kinds, rows, strict=True):
         groups.setdefault(kind, []).append(row)
-    fewest = {kind: _fewest_keys(members, keys) for kind, members in groups.items()}
+    fewest = {kind: _fewest_keys(members, keys, given) for kind, members in groups.items()}
     return [fewest[kind] for kind in kinds]
 
 
@@ -62,7 +69,7 @@ def telling_apart(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
 
     The data set, loss, model, prior, α and seed are named if they vary, and a model's options if
     they vary for that model. Any other setting is named only among rows that agree on the data
-    set, network, loss and prior, so a recipe that merely follows those is left out. An α, batch
+    set, model, loss and prior, so a recipe that merely follows the network is left out. An α, batch
     size or seed never stands in for another setting.
     """
     keys = list(dict.fromkeys(key for row in rows for key in row))
@@ -71,8 +78,8 @@ def telling_apart(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
     always = [key for key in (*_KINDS, "alpha", "seed") if _fewest_keys(rows, [key])]
     named = zip(
         _fewest_within(rows, ["dataset", "model"], options),
-        _fewest_within(rows, [*_KINDS, *options], ["batch_size"]),
-        _fewest_within(rows, [*_KINDS, *options], others),
+        _fewest_within(rows, _KINDS, ["batch_size"], options),
+        _fewest_within(rows, _KINDS, others, options),
         strict=True,
     )
     shown = (set(always).union(*parts) for parts in named)
