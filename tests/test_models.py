@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.build import build_model
-from mpt_sweep.models.layers import safe_on_narrow_maps
 from mpt_sweep.planning.preflight import try_out
 from mpt_sweep.specs.components import Component
 from mpt_sweep.training.accelerate import Acceleration
@@ -103,12 +102,16 @@ def test_batch_norm_survives_a_last_batch_of_one(ratio):
     assert all(module.training for module in trainer.model.modules())
 
 
+def strided_convolution():
+    return nn.Conv2d(24, 12, 3, stride=2, padding=1)
+
+
 @pytest.mark.parametrize("height", [1, 4])
 def test_a_strided_convolution_has_its_gradient_in_bfloat16_on_maps_one_value_wide(height):
-    torch.manual_seed(0)
-    plain, maps = nn.Conv2d(24, 12, 3, stride=2, padding=1), torch.randn(36, 24, height, 1)
+    safe = build_model(own("strided_convolution"), 10, 0, (8, 8))
+    plain, maps = strided_convolution(), torch.randn(36, 24, height, 1)
+    plain.load_state_dict(safe.to(memory_format=torch.channels_last).state_dict())
     [expected] = torch.autograd.grad(plain(maps).square().sum(), plain.weight)
-    safe = safe_on_narrow_maps(copy.deepcopy(plain)).to(memory_format=torch.channels_last)
     for _ in range(3):
         torch.full((12 * 24 * 9,), 1e30)  # left in memory, for a faulty kernel to find
         with torch.autocast("cpu", torch.bfloat16):

@@ -219,6 +219,13 @@ def test_table4_has_every_quoted_row_with_and_without_mpt_on_the_same_sets(tmp_p
         ),
     }
     assert len(trials) == 17
+    moods = {
+        (each.run.settings.loss.name, score.options.get("score", "energy"))
+        for each in trials
+        for score in each.evaluations[0].detectors
+        if score.name == "mood"
+    }
+    assert moods == {("cross_entropy", "energy"), ("joint_ce", "max_energy")}
     assert len({each.protocol for trial in trials for each in trial.evaluations}) == 1
     models = [each.run.settings.model for each in trials]
     assert {each.options["width"] for each in models if each.name == "wrn40"} == {4}

@@ -193,4 +193,5 @@ def test_every_entry_has_a_config_file_with_its_defaults():
             defaults = entry(**required).model_dump(exclude=unwritten)
             # Stored runs without a head have the linear one, but new runs should not.
             head = {"head": "layer_norm"} if defaults.get("head") else {}
-            assert written == {"name": name} | defaults | head
+            automatic = {key: value for key, value in written.items() if value == "auto"}
+            assert written == {"name": name} | defaults | head | automatic

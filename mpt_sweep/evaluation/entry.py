@@ -1,6 +1,6 @@
 """What a built-in detector says of itself, for planning, and how any detector is built."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from mpt_sweep.specs.components import Component, Entry, Quantity
 from mpt_sweep.specs.runs import ImageSet
@@ -26,6 +26,10 @@ class DetectorEntry(Entry):
     def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
         """A detector for this model, not yet fitted. `sample` is a few of its images."""
         raise NotImplementedError
+
+    def suited_to(self, loss: Component) -> Self:
+        """Itself, with any option that is `auto` settled for a run under this loss."""
+        return self
 
     def check_fits(self, train: ImageSet) -> None:
         """Refuse a training set that the detector cannot be fitted on."""

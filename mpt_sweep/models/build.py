@@ -56,7 +56,7 @@ def build_model(
         network.train()
         for module in resting:
             module.training = False
-        return network
+        return safe_on_narrow_maps(network)
 
 
 def _meant_to_rest(network: nn.Module) -> list[nn.Module]:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from mpt_sweep import processes
 from mpt_sweep.data.prepare import dataset_name
 from mpt_sweep.errors import UserError, explain, suggestion
+from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.models.entry import Network
 from mpt_sweep.models.recipes import PAPER
 from mpt_sweep.planning.components import KINDS, NOTHING_MORE, CodeVersions, parse_component
@@ -121,9 +122,17 @@ class _Parser:
         weights = _weights_path(config.get("weights"))
         if not settings.epochs and weights is None:
             raise UserError("epochs=0 measures given weights; name them, as in weights=model.pt")
-        detectors = () if detector.name in NOTHING_MORE["detector"] else (detector,)
+        detectors = self._detectors(detector, loss.component)
         measurements = () if measurement.name in NOTHING_MORE["measurement"] else (measurement,)
         return Point(settings, data, detectors, measurements, tuple(automatic), weights)
+
+    def _detectors(self, detector: Component, loss: Component) -> tuple[Component, ...]:
+        if detector.name in NOTHING_MORE["detector"]:
+            return ()
+        if detector.target is None:
+            options = DetectorEntry.of(detector).suited_to(loss).component().options
+            detector = self._component("detector", {"name": detector.name} | options)
+        return (detector,)
 
     def _request(self, fields: dict[str, Any], model: Component) -> DataRequest:
         side = None if model.target else Network.named(model.name).usual_side

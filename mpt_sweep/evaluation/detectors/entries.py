@@ -1,6 +1,6 @@
 """The options of the built-in detectors."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -8,7 +8,7 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.models.entry import GODIN_HEADS, Network
 from mpt_sweep.specs.base import Integer, Real
-from mpt_sweep.specs.components import Component, Quantity
+from mpt_sweep.specs.components import JOINT_LOSSES, Component, Quantity
 from mpt_sweep.specs.runs import ImageSet
 
 if TYPE_CHECKING:
@@ -138,7 +138,12 @@ class Mood(DetectorEntry):
     )
 
     band: Annotated[Integer, Field(ge=1)] | None = None
-    score: Literal["energy", "max_energy"] = "energy"
+    score: Literal["auto", "energy", "max_energy"] = "energy"
+
+    def suited_to(self, loss: Component) -> Self:
+        """A joint loss trains the largest logit, and leaves the energy a poor score."""
+        usual = "max_energy" if loss.name in JOINT_LOSSES else "energy"
+        return self.but(score=usual) if self.score == "auto" else self
 
     def build(self, model: "nn.Module", sample: "Tensor") -> "Detector":
         from mpt_sweep.evaluation import mood
