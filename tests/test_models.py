@@ -108,7 +108,7 @@ def strided_convolution():
 
 @pytest.mark.parametrize("height", [1, 4])
 def test_a_strided_convolution_has_its_gradient_in_bfloat16_on_maps_one_value_wide(height):
-    safe = build_model(own("strided_convolution"), 10, 0, (8, 8))
+    safe = build_model(training(model=own("strided_convolution")).model, 10, 0, (8, 8))
     plain, maps = strided_convolution(), torch.randn(36, 24, height, 1)
     plain.load_state_dict(safe.to(memory_format=torch.channels_last).state_dict())
     [expected] = torch.autograd.grad(plain(maps).square().sum(), plain.weight)
