@@ -189,7 +189,7 @@ def test_bad_input_is_refused_before_any_work(project, arguments, cause):
 
 def test_hydras_own_flags_work(project):
     assert "width: 64" in project.run("--cfg", "job", "dataset=cifar10")
-    assert "experiment: controls, mini, modern, paper, table4" in project.run("--help")
+    assert "experiment: controls, mini, modern, paper, table4, table4_mini" in project.run("--help")
 
 
 @pytest.mark.parametrize(
