@@ -188,7 +188,9 @@ def test_bad_input_is_refused_before_any_work(project, arguments, cause):
 
 
 def test_hydras_own_flags_work(project):
-    assert "width: 64" in project.run("--cfg", "job", "dataset=cifar10")
+    listing = project.run("--cfg", "job", "dataset=cifar10", "prior=svhn")
+    assert "width: 64" in listing
+    assert "images: svhn" in listing
     assert "experiment: controls, mini, modern, paper, table4, table4_mini" in project.run("--help")
 
 

@@ -109,14 +109,26 @@ def _prepared(arguments: Sequence[str]) -> list[str]:
     return [quote_override(each) for each in arguments if each not in _MODE_FLAGS]
 
 
+def _loader(flags: Namespace) -> ConfigLoaderImpl:
+    main = absolute(Path(flags.config_path)) if flags.config_path else CONF_DIR
+    search_path = create_config_search_path(str(main))
+    if flags.config_dir:
+        if not (folder := absolute(Path(flags.config_dir))).is_dir():
+            raise UserError(f"--config-dir {folder} is not a folder")
+        search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
+    return ConfigLoaderImpl(search_path)
+
+
 def show_if_asked(arguments: Sequence[str]) -> bool:
     """Let Hydra answer --help, --cfg, --info and the like. False if none of them was given."""
     flags = _flags(arguments)
     if not (flags.help or flags.hydra_help or flags.cfg or flags.info or flags.shell_completion):
         return False
-    sys.argv = ["python -m mpt_sweep", *_prepared(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us
     with _hydra():
+        loader = _loader(flags)
+        lines = (line for each in _prepared(arguments) for line in grid.in_full(each, loader))
+        sys.argv = ["python -m mpt_sweep", *lines]
         hydra.main(str(CONF_DIR), "config", version_base="1.3")(lambda _: None)()
     return True
 
@@ -125,13 +137,7 @@ def compose(arguments: Sequence[str]) -> Composed:
     """The grid that a command line asks for."""
     flags = _flags(arguments)
     with _hydra():
-        main = absolute(Path(flags.config_path)) if flags.config_path else CONF_DIR
-        search_path = create_config_search_path(str(main))
-        if flags.config_dir:
-            if not (folder := absolute(Path(flags.config_dir))).is_dir():
-                raise UserError(f"--config-dir {folder} is not a folder")
-            search_path.prepend("command-line", f"file://{folder}", SearchPathQuery("schema"))
-        loader = ConfigLoaderImpl(search_path)
+        loader = _loader(flags)
         overrides = OverridesParser.create(config_loader=loader).parse_overrides(flags.overrides)
         master = loader.load_configuration(
             flags.config_name or "config",

@@ -9,6 +9,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from mpt_sweep.errors import UserError, suggestion
 from mpt_sweep.planning.components import KINDS
 from mpt_sweep.planning.points import SETTINGS
+from mpt_sweep.training.entry import PriorEntry
 
 _KEYS = [*SETTINGS, "experiment", "model.width", "model.depth", "model.init"]
 # What to use in place of Hydra's plugins, by kind, and the choices that there are.
@@ -51,6 +52,8 @@ def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
         return UserError(
             f"there is no {group} named {name} (a file {name}.yaml); "
             f"choose from {', '.join(error.options)}"
+            + f". For real outliers, choose set, with prior: {{images: {name}}}"
+            * (group == "prior")
         )
     if isinstance(error, OverrideParseException):
         return UserError(
@@ -61,8 +64,12 @@ def explain_hydra(error: HydraException | OmegaConfBaseException) -> UserError:
         return UserError(f"{error.full_key} must be given")
     if unknown := re.match(r"Could not override '([^']+)'\.$", first):
         key = unknown[1]
-        hint = "" if key in _KEYS else suggestion(key, _KEYS)
-        if (group := key.partition(".")[0]) in KINDS and "." in key:
+        group, _, option = key.partition(".")
+        hint = "" if key in _KEYS else suggestion(key, [each for each in _KEYS if each != group])
+        priors = PriorEntry.builtins() if group == PriorEntry.kind else {}
+        if having := [name for name, entry in priors.items() if option in entry.model_fields]:
+            return UserError(f"{key} needs prior={having[0]}, by that name and with no other prior")
+        if group in KINDS and option:
             return UserError(
                 f"{key} is not an option of every chosen {group}.{hint}\nSweep such a {group} in "
                 "a command of its own, with the same out_dir. "
