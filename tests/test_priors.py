@@ -147,6 +147,7 @@ def test_a_set_is_known_by_its_images_and_each_loss_gets_its_usual_prior(tmp_pat
     ]
     # Three passes over a real image and a sample, and twenty steps of two over the sample.
     assert cost.training_flops(trials[3].run) / cost.training_flops(trials[0].run) == 46 / 3
+    assert len(planned(tmp_path, "prior_ratio=0", f"prior=uniform,langevin,{blobs}")) == 1
     np.savez(moved, images=np.load(blobs)["images"][1:])
     assert planned(tmp_path, f"prior={moved}")[0].name != trials[2].name
 
@@ -156,6 +157,7 @@ def test_a_set_is_known_by_its_images_and_each_loss_gets_its_usual_prior(tmp_pat
     [
         (["prior=photos"], "photos"),
         (["prior={blobs}", "extra_ood=[{blobs}]"], "blobs"),
+        (["loss=jem", "prior.steps=3"], "prior.steps needs prior=langevin"),
         (["prior=langevn"], "Did you mean langevin"),
         (["loss=outlier_exposure", "prior_ratio=0"], "needs prior images"),
         (["prior=langevin", "prior.chains=63"], "draws 64"),

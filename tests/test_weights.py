@@ -3,6 +3,7 @@
 import argparse
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from pytorch_ood.model import WideResNet
@@ -14,6 +15,7 @@ import mpt_sweep
 from harness import digit_images
 from mpt_sweep.data.cache import Cache
 from mpt_sweep.errors import UserError
+from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.models.build import build_model
 from mpt_sweep.runner.given_weights import import_weights
 from mpt_sweep.store.folders import RunFolder
@@ -123,19 +125,67 @@ def test_a_finished_run_is_measured_as_it_was_or_trained_further(tmp_path):
     assert further.curves["loss"][0] < before.curves["loss"][-1] < before.curves["loss"][0]
 
     for overrides, cause in [
-        (["validation=0.1"], "did not have these validation images"),
-        (["+dataset.split_seed=1"], "did not have these test images"),
-        (["model.width=9"], r"has the shape \(8"),
-        (["model=compact"], "that run has model=crelu model.depth=3"),
+        (["validation=0.1"], r"trained on (\d+) of the \1 validation images"),
+        (["+dataset.split_seed=1", "dataset.size=9", "+dataset.holdout=0.3"], "these test images"),
+        (["+dataset.split_seed=1"], r"trained on \d+ of the 359 test images"),
+        (["model.width=9"], "that run has model.width=8$"),
+        (["model.head=godin"], "that run has model.head=null$"),
+        (["model=compact"], "that run has model=crelu model.depth=3 model.width=8$"),
     ]:
         with pytest.raises(UserError, match=cause):
             planned(tmp_path, *QUICK, start, *overrides)
+    assert len(planned(tmp_path, *QUICK, start, "epochs=0", "model.init=he,default")) == 1
+    first.weights.unlink()
+    with pytest.raises(UserError, match="lost its file of weights"):
+        planned(tmp_path, *QUICK, start)
+
+
+def own_set(path, rows):
+    pixels, labels = (each[rows] for each in digit_images())
+    np.savez(path, x_train=pixels[40:], y_train=labels[40:], x_test=pixels[:40], y_test=labels[:40])
+    return "dataset=custom", f"dataset.path={path}", "ood=[]", "epochs=1"
+
+
+def test_what_any_earlier_run_trained_on_is_not_judged_under_another_name(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(300, 8, 8, 3), dtype=np.uint8)
+    sets = {"scraped": noise[:50], "half": noise[25:75], "nearly_new": noise[49:]}
+    for name, pixels in (sets | {"old_digits": digit_images()[0][40:90]}).items():
+        np.save(tmp_path / name, pixels)
+    old, new = own_set(tmp_path / "a.npz", slice(120)), own_set(tmp_path / "b.npz", slice(120, 240))
+    first = finished(tmp_path, *OWN, *old, f"prior={tmp_path}/scraped.npy")
+    second = finished(tmp_path, *OWN, *new, f"weights={first.path}")
+    # With a cache of its own, as a new out_dir has.
+    shutil.move(tmp_path / "cache", tmp_path / "results")
+    start = (*OWN, f"weights={second.path}")
+    for overrides, cause in [
+        ([*new, f"ood={tmp_path}/half.npy"], "25 of the 50 OOD images of half, as a part of scr"),
+        ([*new, f"ood={tmp_path}/old_digits.npy"], "50 of the 50 OOD images of old_digits"),
+        ([*old, "dataset.name=c", "validation=0.2"], "validation images of c, as a part of a"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            planned(tmp_path, *start, *overrides)
+    allowed = [f"ood={tmp_path}/nearly_new.npy", f"shifted={tmp_path}/a.npz"]
+    assert planned(tmp_path, *start, *new, *allowed)
+
+
+def test_mood_suits_the_loss_that_trained_the_weights(tmp_path):
+    small = ("model=msdnet", "model.blocks=2", "detector=mood")
+    spec = component("model", {"name": "msdnet", "blocks": 2})
+    torch.save(build_model(spec, 10, 0, (8, 8)).state_dict(), file := tmp_path / "msdnet.pt")
+    trials = planned(tmp_path, *small, "loss=joint_ce", f"weights={file}", "epochs=0,1")
+    found = [DetectorEntry.of(*each.evaluations[0].detectors).score for each in trials]
+    assert found == ["energy", "max_energy"]
 
 
 def test_weights_are_known_by_their_values_and_not_by_their_file(tmp_path):
     weights = plain_network().state_dict()
     torch.save(weights, tmp_path / "2027_01")
     save_file({f"net.{name}": each for name, each in weights.items()}, tmp_path / "b.safetensors")
+    compiled = {f"net._orig_mod.{name}": each for name, each in weights.items()}
+    torch.save({"criterion": {"weight": torch.ones(10)}, "model": compiled}, tmp_path / "c.ckpt")
+    assert planned(tmp_path, *OWN, f"weights={tmp_path}/c.ckpt")[0].name == (
+        planned(tmp_path, *OWN, f"weights={tmp_path}/2027_01")[0].name
+    )
     both = f"weights={tmp_path / '2027_01'},{tmp_path / 'b.safetensors'}"
     [trial] = planned(tmp_path, *OWN, both)
     weights["4.bias"] += 1e-3

@@ -10,7 +10,6 @@ from pydantic import ValidationError
 from mpt_sweep import processes
 from mpt_sweep.data.prepare import dataset_name
 from mpt_sweep.errors import UserError, explain, suggestion
-from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.models.entry import Network
 from mpt_sweep.models.recipes import PAPER
 from mpt_sweep.planning.components import KINDS, NOTHING_MORE, CodeVersions, parse_component
@@ -111,7 +110,8 @@ class _Parser:
         data, loss = self._request(fields(DataRequest), model), self._loss(config.get("loss"))
         parts = {"dataset": dataset_name(data.dataset), "model": model, "loss": loss.component}
         # Copies of one run under settings that it ignores would pass for independent results.
-        is_chosen = loss.may_use_prior and prior.name not in NOTHING_MORE["prior"]
+        uses_prior = loss.may_use_prior and config.get("prior_ratio") != 0
+        is_chosen = uses_prior and prior.name not in NOTHING_MORE["prior"]
         parts["prior"] = prior if is_chosen else loss.usual_prior
         automatic = {key: value for key, value in PAPER.items() if config.get(key) == "auto"}
         settings = Training(**fields(Training) | automatic | parts | {"weights": None})
@@ -122,17 +122,9 @@ class _Parser:
         weights = _weights_path(config.get("weights"))
         if not settings.epochs and weights is None:
             raise UserError("epochs=0 measures given weights; name them, as in weights=model.pt")
-        detectors = self._detectors(detector, loss.component)
+        detectors = () if detector.name in NOTHING_MORE["detector"] else (detector,)
         measurements = () if measurement.name in NOTHING_MORE["measurement"] else (measurement,)
         return Point(settings, data, detectors, measurements, tuple(automatic), weights)
-
-    def _detectors(self, detector: Component, loss: Component) -> tuple[Component, ...]:
-        if detector.name in NOTHING_MORE["detector"]:
-            return ()
-        if detector.target is None:
-            options = DetectorEntry.of(detector).suited_to(loss).component().options
-            detector = self._component("detector", {"name": detector.name} | options)
-        return (detector,)
 
     def _request(self, fields: dict[str, Any], model: Component) -> DataRequest:
         side = None if model.target else Network.named(model.name).usual_side

@@ -8,9 +8,10 @@ from mpt_sweep.data import further_sets, layouts, sources
 from mpt_sweep.data.labels import held_count
 from mpt_sweep.data.prepare import Preparer, Splits, dataset_name
 from mpt_sweep.errors import MissingData
+from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.planning.points import Point
 from mpt_sweep.specs.catalogue import KNOWN_SETS, published_splits
-from mpt_sweep.specs.components import LOGIT_SCORES
+from mpt_sweep.specs.components import LOGIT_SCORES, Component
 from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.judged_sets import OodTestSplit, ShiftedSet
 from mpt_sweep.specs.requests import DataRequest, Groups, absolute
@@ -40,17 +41,21 @@ class Sets:
         )
         return tuple((group, tuple(n for n in names if n in chosen)) for group, chosen in members)
 
-    def evaluation(self, point: Point) -> Evaluation:
-        """What is to be measured of a point. Points that ask for the same share one object."""
-        key = tuple(part.key for part in (*point.detectors, *point.measurements))
+    def evaluation(self, point: Point, loss: Component) -> Evaluation:
+        """What is to be measured of a point, whose weights this loss has trained.
+
+        Points that ask for the same share one object.
+        """
+        key = tuple(part.key for part in (loss, *point.detectors, *point.measurements))
         if key not in self._evaluations:
-            scores = [*LOGIT_SCORES, *(each.key for each in point.detectors)]
+            detectors = tuple(_suited(each, loss) for each in point.detectors)
+            scores = [*LOGIT_SCORES, *(each.key for each in detectors)]
             self._evaluations[key] = Evaluation(
                 test=self.splits.test,
                 ood=self.ood,
                 ood_fit=point.data.ood_fit,
                 noise_levels=point.data.noise_levels,
-                detectors=point.detectors,
+                detectors=detectors,
                 chosen=point.measurements,
                 validation=self.splits.validation,
                 validation_ood=self.validation_ood,
@@ -61,6 +66,12 @@ class Sets:
                 kept=tuple(scores) if point.data.keep_scores else (),
             )
         return self._evaluations[key]
+
+
+def _suited(detector: Component, loss: Component) -> Component:
+    if detector.target:
+        return detector
+    return detector.but(options=DetectorEntry.of(detector).suited_to(loss).component().options)
 
 
 def prepare_sets(request: DataRequest, preparer: Preparer) -> Sets:

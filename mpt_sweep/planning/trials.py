@@ -43,8 +43,7 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
     for point in points:
         found = sets[point.data]
         settings = _settled(point, found.splits.train, preparer.cache, backbones)
-        evaluation = found.evaluation(point)
-        for images in (found.splits.train, *evaluation.image_sets):
+        for images in filter(None, (*found.splits, *found.judged)):
             _check_fits(settings, images)
         outliers = None
         if entry := _outliers_named(point):
@@ -52,7 +51,8 @@ def make_trials(points: Sequence[Point], execution: Execution) -> tuple[list[Tri
             prior = Outliers(images=outliers.name, fingerprint=outliers.fingerprint)
             settings = settings.but(prior=prior.component())
         if point.weights:
-            settings = starts.started(settings, point.weights, found.splits.train, evaluation)
+            settings = starts.started(settings, point.weights, found)
+        evaluation = found.evaluation(point, settings.loss)
         run = Run(
             settings=settings,
             train=found.splits.train,

@@ -3,22 +3,28 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from mpt_sweep import atomic, processes
 from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.parts import stamp
 from mpt_sweep.errors import UserError
+from mpt_sweep.models.entry import Network
 from mpt_sweep.models.recipes import PAPER
+from mpt_sweep.planning.sets import Sets
+from mpt_sweep.planning.unseen import Unseen, trained_on
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.components import Component
-from mpt_sweep.specs.evaluations import Evaluation
 from mpt_sweep.specs.runs import UNIFORM_PRIOR, ImageSet, StartingWeights, Training, as_text
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.store.records import Record
 
-# These change what a network computes, though its weights would fit either way.
-_MUST_AGREE = ("model", "model._target_", "model.head", "model.input_mean", "model.input_std")
+# These say only how a built-in network is trained. Its other options change what it computes.
+_OF_TRAINING_ONLY = ("init", "frozen", "backbone_lr", "fingerprint")
+# Of a user's network, those that are known to.
+_OF_OWN_NETWORKS = ("head", "input_mean", "input_std")
 
 
 @dataclass
@@ -30,31 +36,65 @@ class Starts:
     _records: dict[Path, Record | None] = field(default_factory=dict)
     _fingerprints: dict[str, str] = field(default_factory=dict)
 
-    def started(
-        self, settings: Training, path: Path, train: ImageSet, evaluation: Evaluation
-    ) -> Training:
+    @cached_property
+    def _unseen(self) -> Unseen:
+        return Unseen(self.cache, self.notes)
+
+    def started(self, settings: Training, path: Path, sets: Sets) -> Training:
         """The settings of a run that starts from this run's folder or file."""
-        path = _run_or_file(path)
+        path, train = _run_or_file(path), sets.splits.train
         if path not in self._records:
             self._records[path] = _finished_run(path) if path.is_dir() else None
         if record := self._records[path]:
-            _check_model(path, record.run.settings, settings)
-            _check_unseen(path, record, train, evaluation)
+            self._check_model(path, record.run.settings.model, settings)
+            self._unseen.check(path, record, sets)
             self._check_classes(path, record, settings, train)
-        elif "input_mean" not in settings.model.options:
-            self.notes.append(
-                f"{path.name} gets images in [-1, 1]. If it was trained on others, give "
-                "+model.input_mean=[...] +model.input_std=[...]"
-            )
+            if (size := record.run.train.size) != train.size:
+                self.notes.append(
+                    f"{path.name} was trained on images of {size[0]}×{size[1]}, and now gets "
+                    f"{train.height}×{train.width}; dataset.size sets that."
+                )
+        else:
+            self._note_file(path, settings.model, train)
+        labelled, outliers = trained_on(record) if record else ((), ())
         weights = StartingWeights(
             fingerprint=self._fingerprint(path, settings, train),
             name=record.run.name if record else path.name,
-            outliers=_outliers_of(record) if record else (),
+            train=labelled,
+            outliers=outliers,
         )
         if not settings.epochs:
             self.notes.append("epochs=0 trains nothing, so the training settings have no effect.")
             settings = _untrained(settings, record)
         return settings.but(weights=weights)
+
+    def _note_file(self, path: Path, model: Component, train: ImageSet) -> None:
+        can_rescale = model.target or "input_mean" in type(Network.of(model)).model_fields
+        if can_rescale and "input_mean" not in model.options:
+            self.notes.append(
+                f"{path.name} gets images in [-1, 1]. If it was trained on others, give "
+                "+model.input_mean=[...] +model.input_std=[...]"
+            )
+        if train.held_out:
+            self.notes.append(
+                f"The validation images come from the training set of {train.name}. If "
+                f"{path.name} was trained on all of that, their figures and thresholds flatter it."
+            )
+
+    def _check_model(self, path: Path, theirs: Component, settings: Training) -> None:
+        """Weights may fit a network that computes something else with them."""
+        had, has = _what_it_computes(theirs), _what_it_computes(settings.model)
+        differing = [key for key in had | has if had.get(key) != has.get(key)]
+        if "model" in differing:
+            differing = [key for key in had if had[key] is not None]
+        typed = " ".join(f"{key}={_as_override(had.get(key))}" for key in differing)
+        known = ("model", "model._target_", *(f"model.{key}" for key in _OF_OWN_NETWORKS))
+        # A user's other options may be meant to change for more training, as a dropout rate is.
+        may_differ = theirs.target and settings.epochs and not set(differing) & set(known)
+        if differing and not may_differ:
+            raise UserError(f"weights={path} is of another network; that run has {typed}")
+        if differing:
+            self.notes.append(f"{path.name} was trained with {typed}.")
 
     def _check_classes(
         self, path: Path, record: Record, settings: Training, train: ImageSet
@@ -107,45 +147,24 @@ def _finished_run(path: Path) -> Record:
         )
     if record.status == "diverged":
         raise UserError(f"weights={path} diverged, so it has no weights")
+    if not RunFolder(path).weights.exists():
+        raise UserError(f"weights={path} has lost its file of weights")
     return record
 
 
-def _outliers_of(record: Record) -> tuple[str, ...]:
-    earlier = record.run.settings.weights.outliers if record.run.settings.weights else ()
-    return (*earlier, record.run.outliers.name) if record.run.outliers else earlier
+def _what_it_computes(model: Component) -> dict[str, Any]:
+    """The overrides that choose this network."""
+    if model.target:
+        name, options = "custom", {"_target_": model.target} | model.options
+    else:
+        entry = Network.of(model)
+        left_out = (*_OF_TRAINING_ONLY, *entry.measured)
+        name, options = model.name, {k: v for k, v in entry if k not in left_out}
+    return {"model": name} | {f"model.{key}": value for key, value in options.items()}
 
 
-def _check_model(path: Path, theirs: Training, ours: Training) -> None:
-    had, has = theirs.flat(), ours.flat()
-    if any(had.get(key) != has.get(key) for key in _MUST_AGREE):
-        options = (key for key in had if key.partition(".")[0] == "model")
-        typed = " ".join(f"{key}={as_text(had[key])}" for key in options)
-        raise UserError(f"weights={path} is of another network; that run has {typed}")
-
-
-def _check_unseen(path: Path, record: Record, train: ImageSet, evaluation: Evaluation) -> None:
-    """Refuse to judge weights on images that they may have been trained on."""
-    before = record.run.train
-    judged = {images.name for images in (*evaluation.ood, *evaluation.validation_ood)}
-    if seen := judged & {before.name, *_outliers_of(record)}:
-        raise UserError(f"{path} was trained on {min(seen)}, so leave that out of the OOD sets")
-    if before.name != train.name or before.fingerprint == train.fingerprint:
-        return
-
-    def is_same(ours: ImageSet, theirs: ImageSet | None) -> bool:
-        """At another size, the pixels cannot be compared."""
-        if theirs is None or ours.count != theirs.count:
-            return False
-        return ours.size != theirs.size or ours.fingerprint in ("", theirs.fingerprint)
-
-    for split in ("test", "validation"):
-        ours = getattr(evaluation, split)
-        if ours and not any(is_same(ours, getattr(each, split)) for each in record.evaluations):
-            raise UserError(
-                f"{path} did not have these {split} images of {train.name}, so it may have been "
-                "trained on them. Give the validation, dataset.holdout and dataset.split_seed "
-                "that it had or, if this is other data, another dataset.name"
-            )
+def _as_override(value: object) -> str:
+    return "null" if value is None else as_text(value).replace(", ", ",")
 
 
 def _untrained(settings: Training, record: Record | None) -> Training:
@@ -161,4 +180,5 @@ def _untrained(settings: Training, record: Record | None) -> Training:
         # A record never decides what is imported.
         if start.loss.target or start.prior.target:
             start = start.but(loss=Component(name="conditional_ce"), prior=UNIFORM_PRIOR)
-    return start.but(dataset=settings.dataset, model=settings.model, epochs=0)
+    model = start.model if settings.model.target is None else settings.model
+    return start.but(dataset=settings.dataset, model=model, epochs=0)

@@ -32,9 +32,9 @@ def import_weights(
 ) -> tuple[str, list[str]]:
     """The fingerprint under which the cache now holds them, and notes for the user."""
     record = RunFolder(path).read_record() if path.is_dir() else None
-    given = stored_weights(RunFolder(path), record) if record else _read_file(path)
+    held = {"": stored_weights(RunFolder(path), record)} if record else _read_file(path)
     own = build_model(model, classes, 0, size).state_dict()
-    given = _under_own_names(path, given, own, model)
+    given = _the_networks(path, held, own, model)
     misfits = [name for name, tensor in given.items() if tensor.shape != own[name].shape]
     if misfits:
         other = build_model(model, classes + 1, 0, size).state_dict()
@@ -52,10 +52,11 @@ def import_weights(
     return keep_in_cache(cache, kept), notes if misfits else []
 
 
-def _read_file(path: Path) -> Weights:
+def _read_file(path: Path) -> dict[str, Weights]:
+    """Each set of named tensors in it, by its key."""
     try:
         if path.suffix == ".safetensors":
-            return load_file(path)
+            return {"": load_file(path)}
         # Training scripts often save their arguments beside the weights.
         with torch.serialization.safe_globals([argparse.Namespace]):
             content = torch.load(path, map_location="cpu", weights_only=True)
@@ -67,13 +68,11 @@ def _read_file(path: Path) -> Weights:
     except Exception as error:  # each kind of damage has its own
         raise UserError(f"{path} is no .safetensors or PyTorch file: {summary(error)}") from None
     if _is_weights(content):
-        return dict(content)
+        return {"": dict(content)}
     parts = content.items() if isinstance(content, Mapping) else ()
-    found = {key: part for key, part in parts if _is_weights(part)}
-    if len(found) != 1:
-        held = f"several sets of weights: {listed(list(found))}" if found else "no state_dict"
-        raise UserError(f"{path} holds {held}. Save the model's state_dict in a file of its own")
-    return dict(*found.values())
+    if not (found := {str(key): dict(part) for key, part in parts if _is_weights(part)}):
+        raise UserError(f"{path} holds no state_dict. Save the model's in a file of its own")
+    return found
 
 
 def _is_weights(content: object) -> bool:
@@ -81,25 +80,41 @@ def _is_weights(content: object) -> bool:
     return bool(items) and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in items)
 
 
-def _under_own_names(path: Path, given: Weights, own: Weights, model: Component) -> Weights:
-    """By name alone. Pairing them by their order would let another architecture pass."""
-    needed = {name for name in own if not name.endswith(_COUNTER)}
+def _namings(given: Weights, model: Component) -> list[Weights]:
+    """The same tensors, under each set of names that the network may have for them."""
     bare = {_WRAPPERS.sub("", name): tensor for name, tensor in given.items()}
     # Lightning, for one, saves the network as an attribute of something else.
-    inner = {name.partition(".")[2]: tensor for name, tensor in bare.items()}
+    inner = {_WRAPPERS.sub("", name.partition(".")[2]): tensor for name, tensor in bare.items()}
     namings = [given, bare, *([inner] if len(inner) == len(bare) else [])]
     if model.target is None:
         rename = Network.of(model).own_name
         namings += [{rename(name): tensor for name, tensor in each.items()} for each in namings]
-    closest = min(namings, key=lambda names: len(needed ^ names.keys()))
-    missing, extra = sorted(needed - closest.keys()), sorted(closest.keys() - own.keys())
-    if not missing and not extra:
+    return namings
+
+
+def _the_networks(path: Path, held: dict[str, Weights], own: Weights, model: Component) -> Weights:
+    """Matched by name alone. Pairing them by their order would let another architecture pass."""
+    needed = {name for name in own if not name.endswith(_COUNTER)}
+
+    def mismatches(names: Weights) -> int:
+        return len(needed - names.keys()) + len(names.keys() - own.keys())
+
+    named = {key: min(_namings(part, model), key=mismatches) for key, part in held.items()}
+    if len(fitting := [key for key, each in named.items() if not mismatches(each)]) > 1:
+        raise UserError(
+            f"{path} holds several sets of weights: {listed(fitting)}. Save the one that you mean "
+            f"in a file of its own, as torch.save(checkpoint[{fitting[-1]!r}], 'weights.pt') does"
+        )
+    closest = min(named.values(), key=mismatches)
+    if fitting:
         return closest
+    missing, extra = sorted(needed - closest.keys()), sorted(closest.keys() - own.keys())
     problems = [f"it lacks {listed(missing, 3)}"] * bool(missing)
     problems += [f"it also has {listed(extra, 3)}"] * bool(extra)
     has_head = model.options.get("head", "linear") != "linear"
+    plain = "null" if model.target else "linear"
     raise UserError(
         f"{path} does not fit model {model.name}: {'; '.join(problems)}\n"
-        + ("Weights from elsewhere have a plain last layer: add model.head=linear. " * has_head)
+        + (f"Weights from elsewhere have a plain last layer: add model.head={plain}. " * has_head)
         + "For another architecture, give its class as model=custom model._target_=..."
     )

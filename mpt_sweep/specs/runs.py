@@ -26,13 +26,44 @@ def _off_is_zero(value: Any) -> Any:
     return 0 if value is None or value is False else value
 
 
+class ImageSet(Spec):
+    """Prepared images. The fingerprint covers every pixel and label, and names the cache file."""
+
+    name: Line
+    split: Split
+    count: int
+    height: int
+    width: int
+    classes: int
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
+    # The bits in use in a training set's 16-bit files, by which prediction scales them too.
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
+    # How many more images a training set had before they were held out for validation.
+    held_out: int = 0
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    @property
+    def subset_of(self) -> int | None:
+        """The size of the official set, if this one differs from it."""
+        whole = official_count(self.name, self.split)
+        return None if whole == self.count + self.held_out else whole
+
+    def __str__(self) -> str:
+        of = f" of {self.subset_of:,}" if self.subset_of else ""
+        return f"{self.name} {self.split}: {self.count:,}{of} images"
+
+
 class StartingWeights(Spec):
     """What `weights=` names. Only the fingerprint, which names its cache file, is hashed."""
 
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
     name: Line
-    # The sets of outliers that it was trained on, as far as its runs say.
-    outliers: tuple[Line, ...] = ()
+    # The labelled sets and the outliers that it was trained on, as far as its runs say.
+    train: tuple[ImageSet, ...] = ()
+    outliers: tuple[ImageSet, ...] = ()
 
     def identity(self) -> dict[str, Any]:
         return {"fingerprint": self.fingerprint}
@@ -95,36 +126,6 @@ class Training(Spec):
 def as_text(value: object) -> str:
     """As a user would type it."""
     return f"{value:.12g}" if isinstance(value, float) else str(value)
-
-
-class ImageSet(Spec):
-    """Prepared images. The fingerprint covers every pixel and label, and names the cache file."""
-
-    name: Line
-    split: Split
-    count: int
-    height: int
-    width: int
-    classes: int
-    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
-    # The bits in use in a training set's 16-bit files, by which prediction scales them too.
-    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
-    # How many more images a training set had before they were held out for validation.
-    held_out: int = 0
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.height, self.width
-
-    @property
-    def subset_of(self) -> int | None:
-        """The size of the official set, if this one differs from it."""
-        whole = official_count(self.name, self.split)
-        return None if whole == self.count + self.held_out else whole
-
-    def __str__(self) -> str:
-        of = f" of {self.subset_of:,}" if self.subset_of else ""
-        return f"{self.name} {self.split}: {self.count:,}{of} images"
 
 
 class Run(Spec):
