@@ -7,6 +7,7 @@ from mpt_sweep.report import build
 from mpt_sweep.report.collect import collect
 from mpt_sweep.report.overview import make_overview
 from mpt_sweep.report.study import Selection, make_study
+from mpt_sweep.report.tuned import tuned_methods
 from mpt_sweep.report.verdicts import verdicts
 from mpt_sweep.specs.components import Component
 from mpt_sweep.specs.evaluations import Trial, separation_key
@@ -31,7 +32,7 @@ def study(*folders, **selection):
 
 
 def overview(found):
-    return make_overview(found, verdicts(found))
+    return make_overview(found, verdicts(found), *tuned_methods(found))
 
 
 def report(folder, **selection):

@@ -43,6 +43,17 @@ def test_a_swept_setting_has_a_table_whose_spread_is_between_seeds(tmp_path):
     assert series.column("mean") == pytest.approx(by_alpha.data["test_accuracy"])
 
 
+def test_a_rate_does_not_hide_what_else_differs(tmp_path):
+    def by_rate():
+        return next(each.data for each in swept_settings(study(tmp_path)) if each.name == "by_lr")
+
+    store(tmp_path, [({"lr": 0.1}, 0.5), ({"lr": 0.3, "epochs": 90}, 0.9)])
+    assert overview(study(tmp_path)).leaders[0].settings == {"epochs": "90", "lr": "0.3"}
+    assert by_rate()["lr"].tolist() == ["0.1(epochs=2)", "0.3(epochs=90)"]
+    store(tmp_path, [({"lr": 0.2}, 0.6)])
+    assert by_rate()["test_accuracy"].tolist() == [0.5, 0.6]
+
+
 def test_tables_that_no_longer_apply_are_removed_and_a_users_files_stay(tmp_path):
     store(tmp_path, [({"lr": 0.1}, 0.5), ({"lr": 0.2}, 0.7)])
     report(tmp_path)
@@ -106,7 +117,7 @@ def test_systems_have_a_row_for_each_score_apart_from_the_quoted_ones(tmp_path):
     store(tmp_path, grid({1: [0.4, None]}, dataset="cifar10", **jem))
     found = study(tmp_path)
     assert {panel.variant for panel in found.panels} == {
-        "model=msdnet, prior=uniform",
+        "model=msdnet",
         "model=crelu, prior=langevin",
     }
     (table,) = systems(found)

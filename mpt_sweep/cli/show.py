@@ -10,9 +10,14 @@ from pathlib import Path
 from mpt_sweep.cli import summary
 from mpt_sweep.cli.choose_run import choose_run
 from mpt_sweep.specs.evaluations import Scale, labels_of, merge_evaluations
-from mpt_sweep.specs.labels import evaluation_labels
+from mpt_sweep.specs.labels import (
+    UNKNOWN_LOSS,
+    evaluation_labels,
+    listed_settings,
+    with_options_following,
+)
 from mpt_sweep.specs.runs import as_text
-from mpt_sweep.store.curves import Curves, curves_so_far
+from mpt_sweep.store.curves import Curves, curves_so_far, how_it_diverged
 from mpt_sweep.store.reading import Unreadable, exists
 from mpt_sweep.store.records import Record
 from mpt_sweep.store.states import StoredRun
@@ -20,6 +25,7 @@ from mpt_sweep.terminal import duration, folded_columns, note, plot, plural, ter
 
 _WIDEST_PLOT = 80
 _TRACEBACK_LINES = 12
+_KNOWN_OF_ANY_WEIGHTS = ("dataset", "loss", "alpha", "model", "epochs", "weights")
 _CURVE_TITLES = {"loss": "training loss", "accuracy": "training accuracy"}
 
 
@@ -64,17 +70,13 @@ def describe_run(entry: StoredRun, width: int) -> str:
 def _state(entry: StoredRun, record: Record | None, curves: Curves, width: int) -> Iterator[str]:
     state, run = entry.state.upper(), entry.trial.run
     if record and record.status == "diverged":
-        step = "" if record.diverged_at_step is None else f"at step {record.diverged_at_step:,}, "
-        yield from textwrap.wrap(
-            f"DIVERGED {step}in epoch {curves.epochs + 1} of {run.settings.epochs}: its loss or "
-            f"weights were no longer finite. Try a smaller lr, or warmup=0.1 clip=1.",
-            width,
-        )
+        yield from textwrap.wrap(f"DIVERGED: {how_it_diverged(record)}", width)
         return
     if record and entry.done:
-        epochs, last = plural(run.settings.epochs, "epoch"), record.environments[-1:]
+        epochs, last = run.settings.epochs, record.environments[-1:]
+        trained = f"{plural(epochs, 'epoch')} in {duration(record.train_seconds)}"
         yield (
-            f"{state}: {epochs} in {duration(record.train_seconds)}, measured in "
+            f"{state}: {trained if epochs else 'not trained here'}, measured in "
             f"{duration(record.evaluation_seconds)}"
             + "".join(f", on {each.hardware} in {each.precision}" for each in last)
         )
@@ -109,17 +111,17 @@ def _pairs(values: Mapping[str, str], width: int) -> list[str]:
 
 
 def _settings(entry: StoredRun, width: int) -> str:
-    flat = entry.trial.run.settings.flat()
-    # Each component's options follow it.
-    heads = list(dict.fromkeys(key.partition(".")[0] for key in flat))
-    keys = sorted(flat, key=lambda key: heads.index(key.partition(".")[0]))
+    flat = listed_settings(entry.trial.run.settings)
+    keys = with_options_following(flat)
+    if flat["loss"] == UNKNOWN_LOSS:
+        keys = [key for key in keys if key.partition(".")[0] in _KNOWN_OF_ANY_WEIGHTS]
     typed = {key: _as_typed(flat[key]) for key in keys}
     images = [f"  {each}, {each.height}x{each.width}" for each in entry.trial.image_sets]
     return "\n".join(["Settings", *_pairs(typed, width), "", "Images", *images])
 
 
 def _as_typed(value: object) -> str:
-    if value is None:
+    if value is None or value == "":
         return "null"
     return as_text(value).lower() if isinstance(value, bool) else as_text(value)
 

@@ -65,7 +65,8 @@ def build_report(
     """Write the report on these folders, and return the text for the terminal."""
     study = make_study(collect(folders, look), selection or Selection())
     made = {table.name: table for table in _tables(study)}
-    figures, overview = make_figures(study), make_overview(study, made["verdicts"])
+    figures = make_figures(study)
+    overview = make_overview(study, made["verdicts"], made.get("tuned"))
     # Never the out_dir itself, which may have been moved away meanwhile.
     out, parents = out or folders[0] / "report", out is not None
     out.mkdir(parents=parents, exist_ok=True)

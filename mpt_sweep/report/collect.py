@@ -10,7 +10,7 @@ import pandas as pd
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.components import LOGIT_SCORES
 from mpt_sweep.specs.evaluations import Evaluation, Trial, labels_of
-from mpt_sweep.specs.labels import describe_images, evaluation_settings
+from mpt_sweep.specs.labels import describe_images, evaluation_settings, listed_settings
 from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES
@@ -130,7 +130,7 @@ def collect(folders: Sequence[Path], look: Callable[[Path], Survey] = survey) ->
         if evaluation.protocol not in described:
             described[evaluation.protocol] = evaluation_settings(evaluation)
         run = entry.trial.run
-        made = run.settings.flat() | {"train_data": describe_images(run.train)}
+        made = listed_settings(run.settings) | {"train_data": describe_images(run.train)}
         made = {k: str(v) if isinstance(v, list | dict) else v for k, v in made.items()}
         settings.append(made | described[evaluation.protocol])
         outcomes.append(_outcome(entry, evaluation, labels))
@@ -163,7 +163,8 @@ def _completeness(entry: StoredRun) -> int:
 
 def _order(entry: StoredRun) -> tuple[Any, ...]:
     settings = entry.trial.run.settings
-    return settings.dataset, settings.loss.name, settings.alpha, settings.batch_size, settings.seed
+    axes = settings.dataset, settings.loss.name, settings.alpha, settings.batch_size, settings.seed
+    return *axes, settings.lr, settings.epochs
 
 
 def _outcome(entry: StoredRun, evaluation: Evaluation, labels: dict[str, str]) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """Names for groups of runs, made of the settings in which they differ."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
 from mpt_sweep.specs.labels import as_label, telling_apart
-from mpt_sweep.specs.runs import as_text
+from mpt_sweep.specs.runs import UNIFORM_PRIOR, as_text
 
 PRETRAINED = "pretrained"
+GIVEN_WEIGHTS = "given weights"
+# The absence of something, which a title need not name.
+_UNSAID = {"prior": UNIFORM_PRIOR.name, "input_noise": "0", "weights": ""}
 _ABBREVIATIONS = ("auc", "auroc", "aupr", "fpr95", "nll", "ece", "pgd", "ood")
 _MOST_VALUES = 8
 
@@ -29,11 +32,32 @@ def differing(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
 
 
 def variants(runs: pd.DataFrame, keys: Sequence[str]) -> pd.Series:
-    """As `differing`, but a pretrained run always says so, and so is never pooled with others."""
-    labels = differing(runs, keys)
-    is_named = "model" in keys and runs["model"].nunique() > 1
-    marked = (f"{PRETRAINED}, " + labels).str.removesuffix(", ")
-    return labels if is_named else labels.mask(runs["model"] == PRETRAINED, marked)
+    """As `differing`, but runs that do not start from scratch say so, and so are kept apart.
+
+    If the prior is among the keys, any but the paper's is named too, even where all runs have it.
+    """
+    told = telling(runs, keys)
+    if "prior" in keys:
+        told = told.combine(runs["prior"], lambda label, prior: label | {"prior": prior})
+    return told.combine(starts(runs), marked).astype(str)
+
+
+def starts(runs: pd.DataFrame) -> pd.Series:
+    """For each run, the marks that say where its weights began; none for a start from scratch."""
+    pairs = zip(runs["model"] == PRETRAINED, runs["weights"] != "", strict=True)
+    marks = [(PRETRAINED,) * backbone + (GIVEN_WEIGHTS,) * given for backbone, given in pairs]
+    return pd.Series(marks, runs.index, object)
+
+
+def marked(label: Mapping[str, str], marks: Sequence[str]) -> str:
+    """The settings as text, after those of the marks that they do not imply."""
+    implied = {PRETRAINED: "model" in label, GIVEN_WEIGHTS: "weights" in label}
+    return ", ".join(filter(None, [*(m for m in marks if not implied[m]), as_label(said(label))]))
+
+
+def said(label: Mapping[str, str]) -> dict[str, str]:
+    """Without the settings that go without saying."""
+    return {key: value for key, value in label.items() if _UNSAID.get(key) != value}
 
 
 def titled(dataset: str, variant: str) -> str:

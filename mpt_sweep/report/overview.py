@@ -10,6 +10,7 @@ import pandas as pd
 from mpt_sweep.models.advice import advice
 from mpt_sweep.report import labels, verdicts
 from mpt_sweep.report.choice import DEFAULT_CRITERION, Criterion, choose, criterion
+from mpt_sweep.report.conclusions import Conclusion, conclusions
 from mpt_sweep.report.study import Study
 from mpt_sweep.report.table import Table, spread
 from mpt_sweep.report.tuned import chosen_score
@@ -19,7 +20,6 @@ from mpt_sweep.store.plans import plan_files, time_of
 from mpt_sweep.store.states import STATES
 from mpt_sweep.terminal import plural
 
-_MOST_NAMED = 3
 _RUNNERS_UP = 4
 
 
@@ -54,16 +54,6 @@ class Leader:
 
 
 @dataclass(frozen=True)
-class Conclusion:
-    """One of the paper's claims, with our verdict, a sentence on it, and what qualifies that."""
-
-    claim: str
-    verdict: str
-    sentence: str
-    qualifiers: str = ""
-
-
-@dataclass(frozen=True)
 class Overview:
     """The head of the page, and the end of the terminal's text."""
 
@@ -85,7 +75,7 @@ class Overview:
     def tests_the_paper(self) -> bool:
         """Whether the conclusions are the paper's own."""
         papers = {claim for claim, _ in verdicts.CLAIMS.values()}
-        return all(each.claim in papers for each in self.conclusions)
+        return any(each.claim in papers for each in self.conclusions)
 
     @property
     def warning(self) -> str:
@@ -113,8 +103,8 @@ class Overview:
         return "\n".join(lines + self.advice)
 
 
-def make_overview(study: Study, tested: Table) -> Overview:
-    """`tested` is the table of verdicts."""
+def make_overview(study: Study, tested: Table, tuned: Table | None = None) -> Overview:
+    """`tested` is the table of verdicts, and `tuned` that of each method at its best."""
     runs = study.runs.drop_duplicates("run")
     entries = (study.collection.sources[at][0] for at in runs.index)
     accuracies = zip(entries, runs["test_accuracy"].fillna(1), strict=True)
@@ -126,7 +116,7 @@ def make_overview(study: Study, tested: Table) -> Overview:
         states={state: int(counts[state]) for state in order if state in counts},
         is_complete=not study.with_controls.incomplete,
         leaders=list(_leaders(study)),
-        conclusions=_conclusions(study, tested.data),
+        conclusions=conclusions(study, tested, tuned),
         advice=advice((entry.trial.run, accuracy) for entry, accuracy in accuracies),
     )
 
@@ -198,79 +188,3 @@ def _leader(study: Study, title: str, rivals: pd.DataFrame, by: Criterion) -> It
         diverged=int((runs["status"] == "diverged").sum()),
         runners_up=[(choice.names[number], mean) for number, mean in following.items()],
     )
-
-
-def _verdict(tests: pd.DataFrame) -> str:
-    decided = set(tests["verdict"]) - {"undecided"}
-    if len(decided) != 1:
-        return "mixed" if decided else "undecided"
-    return "partly " * (tests["verdict"].nunique() > 1) + decided.pop()
-
-
-def _effects(tests: pd.DataFrame) -> str:
-    """What the tests of one panel were set against, and what they found."""
-    clauses = []
-    seeds = plural(tests["seeds"].max(), "seed")
-    for verdict in ("supported", "contradicted", "undecided"):
-        if len(own := tests[tests["verdict"] == verdict]):
-            named = labels.joined([f"{t.measure} ({t.effect:+.3f})" for t in own.itertuples()])
-            verb, change = "is" if len(own) == 1 else "are", f"change{'s' * (len(own) > 1)}"
-            clauses.append(
-                f"the {change} in {named} could be chance, with {seeds}"
-                if verdict == "undecided"
-                else f"{named} {verb} {'higher' if verdict == 'supported' else 'lower'}"
-            )
-    against = tests["against"].iloc[0].partition(",")[0]
-    return f"{against}, {'; '.join(clauses)}."
-
-
-def _where(tests: pd.DataFrame) -> str:
-    """The verdicts of several panels in a sentence, without its capital and full stop."""
-    places: dict[str, list[str]] = {}
-    for title, own in tests.groupby("dataset", sort=False):
-        places.setdefault(_verdict(own), []).append(str(title))
-    total = sum(map(len, places.values()))
-    if total == 1:
-        return next(iter(places))
-    return "; ".join(
-        f"{verdict} on {labels.joined(titles)}"
-        if total <= _MOST_NAMED
-        else f"{verdict} in {len(titles)} of {total} groups of runs"
-        for verdict, titles in places.items()
-    )
-
-
-def _conclusions(study: Study, data: pd.DataFrame) -> list[Conclusion]:
-    """All three or, if the sweep bears on none of them, its first tests against baselines."""
-    claims = verdicts.CLAIMS
-    if not data["conclusion"].isin(claims).any():
-        claims = {name: (name, "") for name in data["conclusion"].unique()[: len(claims)]}
-    found = []
-    for name, (claim, needs) in claims.items():
-        tests = data[data["conclusion"] == name]
-        controlled = tests["against"] == verdicts.CONTROL
-        without = tests["measure"].str.endswith(verdicts.WITHOUT_DIVERGED)
-        if (main := tests[~controlled & ~without]).empty:
-            if (main := tests[~without]).empty:
-                found.append(Conclusion(claim, "not tested", f"That needs results for {needs}."))
-                continue
-            without, controlled = without & controlled, controlled & False
-        if main["dataset"].nunique() > 1:
-            sentence = _where(main)
-            sentence = f"{sentence[0].upper()}{sentence[1:]}."
-        else:
-            lead = f"On {main['dataset'].iloc[0]}, against" if len(study.panels) > 1 else "Against"
-            sentence = f"{lead} {_effects(main)}"
-        verdict, notes = _verdict(main), []
-        for lead, others in (
-            ("Without the diverged runs", tests[without & ~controlled]),
-            ("Against α = 1 at the smaller rate lr/α", tests[controlled & ~without]),
-        ):
-            # That more tests decide nothing either goes without saying.
-            if len(others) and {verdict, _verdict(others)} != {"undecided"}:
-                left = _where(others) if others["seeds"].any() else "nothing is left to compare"
-                notes.append(f"{lead}: {'the same' if left == _where(main) else left}.")
-        if verdict != "undecided" and main["against"].str.endswith(verdicts.NO_CONTROL).any():
-            notes.append("Not tested against a smaller learning rate.")
-        found.append(Conclusion(claim, verdict, sentence, " ".join(notes)))
-    return found

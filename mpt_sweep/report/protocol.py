@@ -30,9 +30,14 @@ _RECIPE = {
     "flip": False,
     "prior": "uniform",
     "prior_ratio": 1,
+    "input_noise": 0,
     "noise_levels": "0.1+0.2+0.3+0.4+0.5+0.6+0.7+0.8+0.9+1",
 }
-_OOD_RECIPE = {"ood": "cifar100+fashion_mnist+kmnist+mnist+stl10+svhn", "ood_fit": "resize"}
+_OOD_RECIPE = {
+    "ood": "cifar100+fashion_mnist+kmnist+mnist+stl10+svhn",
+    "ood_fit": "resize",
+    "ood_split": "all",
+}
 
 
 @cache
@@ -63,6 +68,8 @@ def differences(dataset: str, runs: pd.DataFrame, image_sets: Sequence[ImageSet]
     found = ["only a subset of the images"] * bool(subsets(image_sets, ood=has_ood))
     if (runs["model"] == PRETRAINED).any():
         found.append("the network is pretrained on other images")
+    if (runs["weights"] != "").any():
+        found.append("runs start from given weights")
     if held_out := max(images.held_out for images in image_sets):
         found.append(f"{held_out:,} training images are held out for validation")
     side = 28 if dataset == "mnist" else 32
@@ -72,6 +79,9 @@ def differences(dataset: str, runs: pd.DataFrame, image_sets: Sequence[ImageSet]
         used = runs[key].dropna().unique() if key in runs else ()
         if others := [as_text(value) or "none" for value in used if value != expected]:
             found.append(f"{key} is {' or '.join(others)}, not {expected}")
+    # Options that are stored only if they are set, such as `model.input_mean`.
+    options = runs[runs["model"] == _RECIPE["model"]].filter(regex=r"^model\.")
+    found += [f"{key} is set" for key in options.dropna(axis=1, how="all") if key not in _RECIPE]
     ours = runs[runs["loss"].isin(grid["loss"]) & runs["status"].isin(["finished", "diverged"])]
     points = ours.reindex(columns=list(grid))
     on_grid, size = points[points.isin(grid).all(axis=1)], math.prod(map(len, grid.values()))

@@ -10,10 +10,12 @@ import pandas as pd
 
 from mpt_sweep.models.advice import advice, remedy
 from mpt_sweep.report import labels
+from mpt_sweep.report.collect import CIRCUMSTANCES
 from mpt_sweep.report.study import Study
 from mpt_sweep.specs.evaluations import Evaluation
+from mpt_sweep.specs.labels import with_options_following
 from mpt_sweep.specs.runs import as_text
-from mpt_sweep.store.curves import Curves, curves_so_far
+from mpt_sweep.store.curves import Curves, curves_so_far, how_it_diverged
 from mpt_sweep.store.reading import Unreadable, complaint
 from mpt_sweep.store.scores import ScoreFiles
 from mpt_sweep.store.states import StoredRun
@@ -22,7 +24,6 @@ from mpt_sweep.terminal import duration
 _MOST_EPOCHS = 200
 _BINS = 24
 _TRACEBACK_LETTERS = 4000
-_CIRCUMSTANCES = ("hardware", "trained_in", "made_by")
 
 
 def as_json(data: object) -> str:
@@ -57,9 +58,7 @@ def run_list(study: Study) -> dict[str, Any]:
         ", ".join(["control"] * (at in controls) + ["at chance"] * bool(is_stuck))
         for at, is_stuck in runs["at_chance"].items()
     ]
-    settings = [*collection.settings, *_CIRCUMSTANCES]
-    heads = [key.partition(".")[0] for key in settings]
-    settings.sort(key=lambda key: heads.index(key.partition(".")[0]))
+    settings = with_options_following([*collection.settings, *CIRCUMSTANCES])
     return {
         "ids": runs.index.tolist(),
         "names": runs["run"].tolist(),
@@ -119,15 +118,14 @@ def _story(entry: StoredRun, curves: Curves, accuracy: float) -> Iterator[str]:
     """What became of a run, and what to do about it."""
     record, run = entry.record, entry.trial.run
     if record and record.status == "diverged":
-        step = "" if record.diverged_at_step is None else f" at step {record.diverged_at_step:,}"
-        epoch = min(curves.epochs + 1, run.settings.epochs)
-        yield (
-            f"Its loss or weights stopped being finite{step}, in epoch {epoch} of "
-            f"{run.settings.epochs}. Try a smaller lr, or warmup=0.1 clip=1."
-        )
+        yield how_it_diverged(record)
     elif record:
         seconds = max(1, record.train_seconds), max(1, record.evaluation_seconds)
-        yield "Trained in {} and measured in {}.".format(*map(duration, seconds))
+        training, measuring = map(duration, seconds)
+        if run.settings.epochs:
+            yield f"Trained in {training} and measured in {measuring}."
+        else:
+            yield f"Its weights were given, and only measured here, in {measuring}."
         if advice([(run, accuracy)]):
             yield f"It ended at or near chance. {remedy(run)}"
         if not entry.done:

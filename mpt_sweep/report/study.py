@@ -11,8 +11,9 @@ from mpt_sweep.report import controls, labels, protocol, statistics
 from mpt_sweep.report.collect import CIRCUMSTANCES, Collection
 from mpt_sweep.report.where import matching
 from mpt_sweep.specs.evaluations import Evaluation, current_revision
+from mpt_sweep.specs.labels import UNKNOWN_LOSS
 from mpt_sweep.specs.measurements import Scale
-from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, ImageSet
+from mpt_sweep.specs.runs import AXES, DEMO_NOTICE, UNIFORM_PRIOR, ImageSet
 from mpt_sweep.store.states import STATES, StoredRun
 from mpt_sweep.terminal import plural
 
@@ -27,6 +28,12 @@ _FOLLOWERS = {
 }
 # Test figures can be compared only between runs that agree on these.
 _TASK = ("dataset", "train_data", "test_data", "ood_data", "noise_levels")
+_ON_STARTS = {
+    labels.PRETRAINED: "Runs marked pretrained have learnt from other images, which may resemble "
+    "the OOD sets. The paper's network is trained from scratch.",
+    labels.GIVEN_WEIGHTS: "Runs with given weights build on earlier training, which their epochs "
+    "do not count. The paper's network is trained from scratch.",
+}
 TRIANGLE = ("test_accuracy", "noise_auc", "auroc_max_energy")
 
 
@@ -60,9 +67,15 @@ class Panel:
     def title(self) -> str:
         return labels.titled(self.dataset, self.variant)
 
+    @cached_property
+    def start(self) -> tuple[str, ...]:
+        """The marks that say where these runs' weights began; none for a start from scratch."""
+        return labels.starts(self.runs[:1]).iloc[0]
+
     @property
-    def is_pretrained(self) -> bool:
-        return bool((self.runs["model"] == labels.PRETRAINED).any())
+    def is_papers_method(self) -> bool:
+        """Whether these runs start from scratch, and any prior that they have is the paper's."""
+        return not self.start and bool((self.runs["prior"] == UNIFORM_PRIOR.name).all())
 
     @cached_property
     def sources(self) -> list[tuple[StoredRun, Evaluation]]:
@@ -200,19 +213,22 @@ class Study:
         """Every panel's three means, with its title as `dataset` and that of its rivals as `task`.
 
         A setting is `unbeaten` if none on the same data and evaluation, in whichever panel, is
-        higher on all three. Pretrained networks compete only with each other.
+        higher on all three. Pretrained networks compete only with each other, and so do runs from
+        given weights.
         """
         rivals: dict[object, list[Panel]] = {}
         for panel in self.panels:
-            task = (panel.is_pretrained, *(frozenset(panel.runs[key]) for key in _TASK))
+            task = (panel.start, *(frozenset(panel.runs[key]) for key in _TASK))
             rivals.setdefault(task, []).append(panel)
         judged = []
         for panels in rivals.values():
             each = pd.concat(p.triangle_means().assign(dataset=p.title) for p in panels)
             each["unbeaten"] = statistics.unbeaten(each[list(TRIANGLE)].to_numpy())
-            is_all = len(panels) == sum(p.dataset == panels[0].dataset for p in self.panels)
+            first = panels[0]
+            is_all = len(panels) == sum(p.dataset == first.dataset for p in self.panels)
             others = f" and {len(panels) - 1} more" * (len(panels) > 1)
-            name = panels[0].dataset if is_all and others else panels[0].title + others
+            whole = labels.titled(first.dataset, ", ".join(first.start))
+            name = whole if is_all and others else first.title + others
             judged.append(each.assign(task=name))
         return pd.concat(judged, ignore_index=True)
 
@@ -294,11 +310,10 @@ class Study:
             p.dataset in protocol.paper_grid()["dataset"] and p.differences for p in self.panels
         ):
             lines.append("Not the paper's full experiment; beside_paper says what differs.")
-        if any(panel.is_pretrained for panel in self.panels):
-            lines.append(
-                "Runs marked pretrained have learnt from other images, which may resemble the OOD "
-                "sets. The paper's network is trained from scratch."
-            )
+        marks = {mark for panel in self.panels for mark in panel.start}
+        lines += [notice for mark, notice in _ON_STARTS.items() if mark in marks]
+        if (self.runs["loss"] == UNKNOWN_LOSS).any():
+            lines.append(f"The loss is {UNKNOWN_LOSS} for weights that were only measured here.")
         if aside := len(self.runs) - len(self.counted):
             lines.append(
                 f"Left out: {plural(aside, 'control run')}, with α = 1 at a smaller lr; "

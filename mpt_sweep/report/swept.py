@@ -32,26 +32,34 @@ def _by(study: Study, key: str, told: pd.Series) -> Table | None:
     runs = study.counted
     # The paper pools these two. Beside any other setting, each α has rows of its own.
     pooled = ["alpha"] if key == "batch_size" else ["batch_size"]
-    is_pretrained = runs["model"] == labels.PRETRAINED
+    others = told
+    if key == "prior":
+        # A prior brings no recipe, so runs are set side by side only if all else is the same.
+        keys = [k for k in study.collection.settings if k.partition(".")[0] not in ("seed", key)]
+        others = labels.telling(runs, keys)
+    partners = _partners(key, told) - {*_LAID_OUT, *pooled, "model", "weights"}
+    # These tables are there to set the starts side by side.
+    compared = {"model": labels.PRETRAINED, "weights": labels.GIVEN_WEIGHTS}.get(key)
 
-    def context(label: dict[str, str], pretrained: bool) -> str:
+    def context(label: dict[str, str], start: tuple[str, ...]) -> str:
         rest = {
             name: value
             for name, value in label.items()
-            if name not in (*_LAID_OUT, *pooled, key)
+            if name not in (*_LAID_OUT, *pooled, key, *partners)
             and not name.startswith(f"{key}.")
             and not study.selection.pools(name)
         }
-        marked = pretrained and key != "model" and "model" not in rest
-        return ", ".join(filter(None, [labels.PRETRAINED * marked, as_label(rest)]))
+        return labels.marked(rest, [mark for mark in start if mark != compared])
 
     def value(label: dict[str, str], given: Any) -> str:
         options = {k.partition(".")[2]: v for k, v in label.items() if k.startswith(f"{key}.")}
+        options |= {name: text for name, text in label.items() if name in partners}
         text = "default" if pd.isna(given) else label.get(key, as_text(given)) or "none"
         return f"{text}({as_label(options)})" if options else text
 
     frame = runs[["dataset", "loss", "seed", "status"]].assign(
-        variant=list(map(context, told, is_pretrained)), value=list(map(value, told, runs[key]))
+        variant=list(map(context, others, labels.starts(runs))),
+        value=list(map(value, told, runs[key])),
     )
     if key in study.collection.evaluation:
         # Runs that were not measured in this way have nothing to set beside the others.
@@ -60,7 +68,8 @@ def _by(study: Study, key: str, told: pd.Series) -> Table | None:
     frame = frame[frame.groupby(block)["value"].transform("nunique") > 1]
     if frame.empty:
         return None
-    frame["order"] = pd.to_numeric(frame["value"], errors="coerce").fillna(-np.inf)
+    numbers = frame["value"].str.partition("(")[0]
+    frame["order"] = pd.to_numeric(numbers, errors="coerce").fillna(-np.inf)
     figures = _figures(study, frame.index)
     data = _means(study, frame, [*block, "order", "value"], figures).drop(columns="order")
     shown = "α" if key == "alpha" else key
@@ -82,6 +91,20 @@ def _by(study: Study, key: str, told: pd.Series) -> Table | None:
         caveats=study.caveats(ood=True),
         keys=3,
     )
+
+
+def _partners(key: str, told: pd.Series) -> set[str]:
+    """The settings that were swept in pairs with this one, value for value."""
+    named = pd.DataFrame([label for label in told if key in label]).drop_duplicates()
+    others = (name for name in named if not name.startswith(f"{key}.") and name != key)
+    return {
+        name
+        for name in others
+        if 1
+        < named[key].nunique()
+        == named[name].nunique()
+        == len(named[[key, name]].drop_duplicates())
+    }
 
 
 def _file_name(key: str) -> str:

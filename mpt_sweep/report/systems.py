@@ -11,13 +11,12 @@ from mpt_sweep.report.study import Study
 from mpt_sweep.report.table import Best, Table, number, spread
 from mpt_sweep.specs.labels import as_label
 from mpt_sweep.specs.runs import as_text
+from mpt_sweep.training.entry import MethodEntry
 
 # Sweeps that differ in these compare systems, and not just settings.
 _SYSTEM = ("model", "model.head", "prior", "weights")
 # These have a column, or are part of one.
 _IN_COLUMNS = ("dataset", "model", "model.depth", "model.width", "loss", "prior", "alpha")
-# A run stores a prior even if its loss draws nothing from it.
-_WITHOUT_PRIOR = ("cross_entropy", "conditional_ce", "label_smoothing", "logit_norm")
 _POOLED = ("seed", "batch_size")
 _FIGURES = ("accuracy", "auroc", "fpr95")
 
@@ -27,10 +26,11 @@ def _measured(study: Study) -> Iterator[dict[str, Any]]:
     keys = [
         key for key in collection.training if key not in _POOLED and not study.selection.pools(key)
     ]
-    # A pretrained network is never pooled with others.
-    keys = list(dict.fromkeys(["model", *keys]))
+    # A row names one network and one prior.
+    keys = list(dict.fromkeys(["model", "prior", *keys]))
     for dataset, own in runs.groupby("dataset"):
-        for variant, alike in own.groupby(labels.differing(own, collection.evaluation), sort=False):
+        # Each kind of start has a heading of its own, under which alone it is ranked.
+        for variant, alike in own.groupby(labels.variants(own, collection.evaluation), sort=False):
             told = labels.telling(alike, keys)
             for _, members in alike.groupby(told.map(as_label), sort=False):
                 first = members.iloc[0]
@@ -44,15 +44,23 @@ def _measured(study: Study) -> Iterator[dict[str, Any]]:
 
 def _described(run: pd.Series, told: dict[str, str]) -> dict[str, Any]:
     """A system's columns. `told` has the settings that tell it from the others."""
-    rest = {key: value for key, value in told.items() if key not in _IN_COLUMNS and value}
+    rest = {key: value for key, value in labels.said(told).items() if key not in _IN_COLUMNS}
     options = {k.removeprefix("model."): rest.pop(k) for k in [*rest] if k.startswith("model.")}
     return {
         "model": ", ".join(filter(None, [labels.network_name(run), as_label(options)])),
         "loss": run["loss"],
         "alpha": run["alpha"],
-        "prior": "" if run["loss"] in _WITHOUT_PRIOR else run["prior"],
+        "prior": run["prior"] if _may_use_prior(run) else "",
         "settings": as_label(rest),
     }
+
+
+def _may_use_prior(run: pd.Series) -> bool:
+    """A run stores a prior even if its loss draws nothing from it."""
+    if pd.notna(run.get("loss._target_")):
+        return True
+    entry = MethodEntry.builtins().get(run["loss"])
+    return entry is not None and entry.uses_prior
 
 
 def _by_score(study: Study, runs: pd.DataFrame) -> Iterator[dict[str, Any]]:
@@ -128,7 +136,7 @@ def systems(study: Study) -> list[Table]:
         + "Saved is the share of the arithmetic that early exits spare on the test images. "
         * ("saved" in header)
         + "A diverged run counts as 0, or as 1 in FPR95. " * study.any_diverged
-        + "Bold is the best measured value, which for FPR95 is the lowest."
+        + "Bold is the best measured value in its group of rows, which for FPR95 is the lowest."
         + " Quoted rows are from the paper's Table 4. Their OOD sets and training differ, so they "
         "are a guide and no fair comparison." * (not quoted.empty),
         data=pd.concat([measured, quoted], ignore_index=True).astype(counts),

@@ -19,7 +19,7 @@ from mpt_sweep.specs.runs import UNIFORM_PRIOR, as_text
 PLAIN = "plain cross entropy"
 _PAPERS_SCORE = "max_energy"
 _FIGURES = {"test_accuracy": "test accuracy", "noise_auc": "noise AUC", "auroc": "AUROC"}
-_ANSWERS = {"supported": "better", "contradicted": "worse", "undecided": "undecided"}
+ANSWERS = {"supported": "better", "contradicted": "worse", "undecided": "undecided"}
 # Options of a network that are tuned like any setting, and do not make it another network.
 _TUNED_OPTIONS = ("model.head", "model.init", "model.backbone_lr")
 
@@ -45,7 +45,8 @@ def _tune(collection: Collection, runs: pd.DataFrame, by: Criterion) -> Iterator
     usual_prior = runs["prior"] == UNIFORM_PRIOR.name
     methods = runs["loss"].where(usual_prior, runs["loss"] + ", prior=" + runs["prior"])
     methods = methods.mask(is_plain(runs), PLAIN)
-    keys = [key for key in collection.training if key not in ("loss", "prior", "seed")]
+    named_elsewhere = ("loss", "prior", "prior.fingerprint", "weights.fingerprint", "seed")
+    keys = [key for key in collection.training if key not in named_elsewhere]
     varying = {"alpha", *(key for key in keys if runs[key].nunique() > 1)}
     for method in sorted(methods.unique(), key=lambda method: method != PLAIN):
         own = runs[methods == method]
@@ -89,6 +90,7 @@ def _compared(collection: Collection, tuned: list[_Tuned], runs: pd.DataFrame) -
             found.append(collection.values(own, f"auroc_{score}" if figure == "auroc" else figure))
         records[each.method] = {
             "method": each.method,
+            "loss": own["loss"].iloc[0],
             "settings": each.settings,
             "settings_tried": each.choice.tried,
             "seeds_compared": len(each.choice.rounds[0].seeds),
@@ -117,16 +119,16 @@ def _summaries(
         figures = {"": mean, "_low": low, "_high": high, "_n": int(counts.get(method, 0))}
         figures |= {"_gain": effect.mean, "_gain_low": effect.low, "_gain_high": effect.high}
         figures |= {"_pairs": effect.seeds}
-        yield method, figures | {"_answer": _ANSWERS[effect.verdict] if effect.seeds else ""}
+        yield method, figures | {"_answer": ANSWERS[effect.verdict] if effect.seeds else ""}
 
 
 def _blocks(study: Study, by: Criterion) -> Iterator[list[dict[str, Any]]]:
-    """The records of each data set, network and way of testing."""
+    """The records of each data set, network, start and way of testing."""
     collection = study.collection
     network = [
         key
         for key in collection.training
-        if key.partition(".")[0] == "model"
+        if key.partition(".")[0] in ("model", "weights")
         and key not in _TUNED_OPTIONS
         and not study.selection.pools(key)
     ]

@@ -23,7 +23,10 @@ NO_CONTROL = "; no control"
 WITHOUT_DIVERGED = ", without diverged"
 # Each conclusion as a claim, and the runs that it takes to test it.
 CLAIMS = {
-    _JOINT: ("Joint training beats conditional", "conditional_ce and a joint loss"),
+    _JOINT: (
+        "Joint training beats conditional",
+        "conditional_ce and a joint loss, alike in all else",
+    ),
     _STABLE: ("α > 1 improves stability and accuracy", "an MPT loss at α = 1 and above"),
     _OOD: ("α > 1 improves OOD detection", "an MPT loss at α = 1 and above, with OOD sets"),
 }
@@ -109,7 +112,7 @@ def _claim_order(test: tuple[str, str, str, Effect]) -> int:
 def _on_controls(study: Study) -> list[str]:
     """Says which runs at α > 1 lack a control, and for which a smaller rate is none."""
     runs = study.with_result
-    treated = runs[runs["loss"].isin(MPT_LOSSES) & (runs["alpha"] > 1)]
+    treated = runs[runs["loss"].isin(MPT_LOSSES) & (runs["alpha"] > 1) & (runs["epochs"] > 0)]
     given = treated.reindex(columns=["optimizer", "model", "model.frozen"]).astype(str)
     frozen = (given["model"] == PRETRAINED) & (given["model.frozen"] == "True")
     exempt = frozen | (given["optimizer"] == "adamw")

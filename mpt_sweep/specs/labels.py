@@ -1,14 +1,17 @@
 """Short names for runs and evaluations, made of the settings in which they differ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.evaluations import Evaluation
-from mpt_sweep.specs.runs import AXES, ImageSet, as_text
+from mpt_sweep.specs.runs import AXES, ImageSet, Training, as_text
 
+UNKNOWN_LOSS = "unknown"
 # Named wherever they vary, even if another setting would do.
-_KINDS = ("dataset", "loss", "model", "prior")
+_KINDS = ("dataset", "loss", "model", "prior", "weights")
 _LISTS = ("ood", "validation_ood", "shifted")
+_TESTS = (*_LISTS, "noise_levels")
 _MOST_SETS = 3
 _HASHES_AND_PATHS = ("_data", "._target_", ".code", ".fingerprint", ".arguments")
 
@@ -17,7 +20,13 @@ def _obscurity(key: str) -> int:
     """Of two settings that vary together, the less obscure is named. A recipe follows the rest."""
     if key.endswith(_HASHES_AND_PATHS):
         return 2
-    return 0 if "." in key or key in ("weights", "optimizer") else 1
+    return 0 if "." in key or key == "optimizer" else 1
+
+
+def _stands_for(named: str, other: str) -> bool:
+    """Whether a setting may go unnamed if it follows from a named one. No rate implies epochs."""
+    are_tests = named.startswith(_TESTS) and other.startswith(_TESTS)
+    return _obscurity(other) != 1 or _obscurity(named) == 0 or are_tests
 
 
 def _fewest_keys(
@@ -29,10 +38,10 @@ def _fewest_keys(
         return len({tuple(map(row.get, (*given, *some))) for row in rows})
 
     kept = [key for key in keys if len({row.get(key) for row in rows}) > 1]
-    wanted = distinct(kept)
     for key in sorted(kept, key=_obscurity)[::-1]:
-        if distinct(rest := [other for other in kept if other != key]) == wanted:
-            kept = rest
+        leading = [named for named in kept if named != key and _stands_for(named, key)]
+        if distinct(leading) == distinct([*leading, key]):
+            kept.remove(key)
     return kept
 
 
@@ -67,10 +76,10 @@ def _fewest_within(
 def telling_apart(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
     """Of each row of settings, the fewest that tell it from the rows that differ from it.
 
-    The data set, loss, model, prior, α and seed are named if they vary, and a model's options if
-    they vary for that model. Any other setting is named only among rows that agree on the data
-    set, model, loss and prior, so a recipe that merely follows the network is left out. An α, batch
-    size or seed never stands in for another setting.
+    The data set, loss, model, prior, starting weights, α and seed are named if they vary, and a
+    model's options if they vary for that model. Any other setting is named only among rows that
+    agree on the first five, so a recipe that merely follows the network is left out, and so is one
+    that follows a component's options or the optimiser.
     """
     keys = list(dict.fromkeys(key for row in rows for key in row))
     options = [key for key in keys if key.startswith("model.")]
@@ -92,6 +101,25 @@ def telling_apart(rows: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
 def as_label(settings: Mapping[str, str]) -> str:
     """Such as `model=wrn40, lr=0.1`."""
     return ", ".join(f"{key}={value or 'none'}" for key, value in settings.items())
+
+
+def listed_settings(settings: Training) -> dict[str, Any]:
+    """A run's settings as lists and tables give them."""
+    flat = settings.flat()
+    # Weights that are only measured keep the settings, and so the name, of the run that they are
+    # from. Those of a file, or of a user's own loss, are stored under a loss that stands in.
+    own = f"-{settings.loss.name}-a{settings.alpha:g}-b{settings.batch_size}-s{settings.seed}-"
+    if not settings.epochs and own not in flat["weights"]:
+        flat["loss"] = UNKNOWN_LOSS
+    return flat
+
+
+def with_options_following(keys: Iterable[str]) -> list[str]:
+    """The keys in their order, but with each component's options straight after it."""
+    by_head: dict[str, list[str]] = {}
+    for key in keys:
+        by_head.setdefault(key.partition(".")[0], []).append(key)
+    return [key for group in by_head.values() for key in group]
 
 
 def describe_images(images: ImageSet) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mpt_sweep.specs.evaluations import Trial
-from mpt_sweep.specs.labels import as_label, describe_images, telling_apart
+from mpt_sweep.specs.labels import as_label, describe_images, listed_settings, telling_apart
 from mpt_sweep.specs.runs import AXES, as_text
 
 
@@ -13,7 +13,7 @@ class RunLabels:
     def __init__(self, trials: Iterable[Trial]) -> None:
         runs = {trial.name: trial.run for trial in trials}
         rows = [
-            {key: as_text(value) for key, value in run.settings.flat().items()}
+            {key: as_text(value) for key, value in listed_settings(run.settings).items()}
             | {"held_out": str(run.train.held_out), "train_data": describe_images(run.train)}
             for run in runs.values()
         ]

@@ -39,6 +39,17 @@ class Curves(Stored):
         return ", ".join([f"epoch {self.epochs}/{epochs}", *figures])
 
 
+def how_it_diverged(record: Record) -> str:
+    """When a run diverged, and what to try."""
+    step = "" if record.diverged_at_step is None else f" at step {record.diverged_at_step:,}"
+    epochs = record.run.settings.epochs
+    return (
+        f"Its loss or weights stopped being finite{step}, in epoch "
+        f"{min(Curves.of(record).epochs + 1, epochs)} of {epochs}. "
+        "Try a smaller lr, or warmup=0.1 clip=1."
+    )
+
+
 def curves_so_far(folder: RunFolder) -> Curves:
     """Those of a run that has no record. They are only for show, so a damaged file gives none."""
     with suppress(Unreadable, OSError):

@@ -18,7 +18,7 @@ from mpt_sweep import atomic
 from mpt_sweep.errors import UserError
 from mpt_sweep.specs.base import digest
 from mpt_sweep.specs.evaluations import labels_of
-from mpt_sweep.specs.labels import evaluation_labels
+from mpt_sweep.specs.labels import evaluation_labels, listed_settings
 from mpt_sweep.specs.runs import Training
 from mpt_sweep.store.curves import Curves
 from mpt_sweep.store.folders import RunFolder
@@ -94,7 +94,7 @@ class EventFiles:
         self._file, self._epochs, now = self._folder / f"{_PREFIX}{number:06}", 0, time.time()
         settings = {
             key: value if isinstance(value, int | float) else str(value)
-            for key, value in self._settings.flat().items()
+            for key, value in listed_settings(self._settings).items()
         }
         self._append(
             [
