@@ -15,6 +15,7 @@ from mpt_sweep.specs.measurements import Scale
 from mpt_sweep.specs.requests import absolute
 from mpt_sweep.specs.runs import AXES
 from mpt_sweep.store.folders import RunFolder
+from mpt_sweep.store.reading import names_in, patiently
 from mpt_sweep.store.states import StoredRun
 from mpt_sweep.store.survey import Survey, survey
 
@@ -79,7 +80,7 @@ class Collection:
 
 def _survey(folder: Path, look: Callable[[Path], Survey]) -> Survey:
     """The runs of an out_dir, or the one run whose folder this is."""
-    if not folder.is_dir() or any((folder / name).is_dir() for name in ("plans", "runs")):
+    if not patiently(folder.is_dir) or {"plans", "runs"} & {*names_in(folder)}:
         return look(folder)
     if folder.parent.name == "runs":
         # Its sweep's plans know what was asked of it, and what it is if it has no record.
