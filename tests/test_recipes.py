@@ -148,6 +148,7 @@ def test_the_compact_network_compiles_in_bfloat16():
         ({"model": OWN}, "++model.head=layer_norm"),
         ({"model": OWN, "loss": "cross_entropy"}, "more epochs"),
         ({"model": {"name": "compact"}, "epochs": 50}, "lr=0.001,0.1, with warmup"),
+        ({"model": {"name": "crelu", "depth": 3}, "epochs": 0}, "Check model.input_mean"),
     ],
 )
 def test_advice_fits_the_run(settings, remedy):

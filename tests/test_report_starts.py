@@ -78,7 +78,7 @@ def test_other_methods_are_named_and_have_no_say_in_the_papers_conclusions(
 
 
 def test_a_file_that_is_only_measured_is_no_cross_entropy_training(tmp_path):
-    run = StartingWeights(fingerprint="cd", name=trial().name)
+    run = StartingWeights(fingerprint="cd", name=trial().name, loss_is_known=True)
     measured = [(PLAIN | {"weights": FILE, "epochs": 0}, 0.9), ({"weights": run, "epochs": 0}, 0.7)]
     store(tmp_path, [(PLAIN, 0.4), *measured])
     found = study(tmp_path)

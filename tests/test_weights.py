@@ -18,6 +18,7 @@ from mpt_sweep.errors import UserError
 from mpt_sweep.evaluation.entry import DetectorEntry
 from mpt_sweep.models.build import build_model
 from mpt_sweep.runner.given_weights import import_weights
+from mpt_sweep.specs.labels import listed_settings
 from mpt_sweep.store.folders import RunFolder
 from samples import component, planned, run_here
 
@@ -72,6 +73,7 @@ def test_outside_weights_get_the_accuracy_and_likelihood_of_plain_pytorch(tmp_pa
     assert 0.5 < record.metrics["test_accuracy"] == (logits.argmax(1) == truth).double().mean() < 1
     # Not that of the default α, which would sharpen the probabilities.
     assert record.metrics["nll"] == pytest.approx(nn.functional.cross_entropy(logits, truth).item())
+    assert listed_settings(record.run.settings)["loss"] == "unknown"
     assert record.curves == {"loss": [], "accuracy": []}
 
     file.unlink()
@@ -121,6 +123,7 @@ def test_a_finished_run_is_measured_as_it_was_or_trained_further(tmp_path):
     ignored = ("seed=0,1", "alpha=1,8", "loss=jem,joint_intersection")
     again = finished(tmp_path, *QUICK, f"weights={first.weights}", "epochs=0", *ignored)
     assert again.read_record().metrics == before.metrics
+    assert listed_settings(again.read_record().run.settings)["loss"] == "joint_ce"
     further = finished(tmp_path, *QUICK, start, "epochs=1", "alpha=2").read_record()
     assert further.curves["loss"][0] < before.curves["loss"][-1] < before.curves["loss"][0]
 

@@ -29,6 +29,8 @@ def remedy(run: Run) -> str:
     settings, options = run.settings, run.settings.model.options
     steps = settings.epochs * math.ceil(run.train.count / settings.batch_size)
     may_be_joint = settings.loss.name in JOINT_LOSSES or settings.loss.target
+    if not settings.epochs:
+        return "Check model.input_mean and model.input_std, and the order of the classes."
     if settings.model.name == "crelu":
         if options["init"] == "default" and steps < _STEPS_AT_CHANCE:
             return (

@@ -62,6 +62,7 @@ class Starts:
             name=record.run.name if record else path.name,
             train=labelled,
             outliers=outliers,
+            loss_is_known=record is not None and _has_known_loss(record.run.settings),
         )
         if not settings.epochs:
             self.notes.append("epochs=0 trains nothing, so the training settings have no effect.")
@@ -165,6 +166,12 @@ def _what_it_computes(model: Component) -> dict[str, Any]:
 
 def _as_override(value: object) -> str:
     return "null" if value is None else as_text(value).replace(", ", ",")
+
+
+def _has_known_loss(settings: Training) -> bool:
+    if settings.weights and not settings.epochs:
+        return settings.weights.loss_is_known
+    return not (settings.loss.target or settings.prior.target)
 
 
 def _untrained(settings: Training, record: Record | None) -> Training:

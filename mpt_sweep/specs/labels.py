@@ -106,10 +106,7 @@ def as_label(settings: Mapping[str, str]) -> str:
 def listed_settings(settings: Training) -> dict[str, Any]:
     """A run's settings as lists and tables give them."""
     flat = settings.flat()
-    # Weights that are only measured keep the settings, and so the name, of the run that they are
-    # from. Those of a file, or of a user's own loss, are stored under a loss that stands in.
-    own = f"-{settings.loss.name}-a{settings.alpha:g}-b{settings.batch_size}-s{settings.seed}-"
-    if not settings.epochs and own not in flat["weights"]:
+    if settings.weights and not settings.epochs and not settings.weights.loss_is_known:
         flat["loss"] = UNKNOWN_LOSS
     return flat
 

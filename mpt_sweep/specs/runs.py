@@ -64,6 +64,8 @@ class StartingWeights(Spec):
     # The labelled sets and the outliers that it was trained on, as far as its runs say.
     train: tuple[ImageSet, ...] = ()
     outliers: tuple[ImageSet, ...] = ()
+    # Whether a run of ours trained it, with a built-in loss and prior.
+    loss_is_known: bool = False
 
     def identity(self) -> dict[str, Any]:
         return {"fingerprint": self.fingerprint}
