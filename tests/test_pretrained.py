@@ -151,6 +151,17 @@ def test_further_runs_never_build_the_backbone(tmp_path, plan, monkeypatch):
         assert other.backbone.samefile(folder.backbone)
 
 
+def test_a_frozen_run_is_carried_on_from_its_features_unless_the_backbone_changed(tmp_path, plan):
+    publish(tmp_path / "net")
+    frozen, tuned = finished(tmp_path, plan("model.frozen=true,false", "lr=0.01"))
+    both = (f"weights={frozen.path},{tuned.path}", "model.frozen=true", "lr=1e-12")
+    again = finished(tmp_path, plan(*both))
+    assert [each.backbone.exists() for each in again] == [True, False]
+    for pair in zip((frozen, tuned), again, strict=True):
+        before, after = (load_model(each.path).state_dict() for each in pair)
+        torch.testing.assert_close(after, before)
+
+
 def test_networks_that_share_only_their_weights_share_no_features(tmp_path, plan):
     publish(tmp_path / "net", act_layer="relu")
     publish(tmp_path / "other", act_layer="tanh")

@@ -12,6 +12,7 @@ from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.parts import stamp
 from mpt_sweep.errors import UserError
 from mpt_sweep.models.entry import Network
+from mpt_sweep.models.networks.pretrained import frozen_backbone
 from mpt_sweep.models.recipes import PAPER
 from mpt_sweep.planning.sets import Sets
 from mpt_sweep.planning.unseen import Unseen, trained_on
@@ -57,11 +58,13 @@ class Starts:
         else:
             self._note_file(path, settings.model, train)
         labelled, outliers = trained_on(record) if record else ((), ())
+        frozen = frozen_backbone(record.run.settings) if record else None
         weights = StartingWeights(
             fingerprint=self._fingerprint(path, settings, train),
             name=record.run.name if record else path.name,
             train=labelled,
             outliers=outliers,
+            backbone=frozen.fingerprint if frozen else "",
             loss_is_known=record is not None and _has_known_loss(record.run.settings),
         )
         if not settings.epochs:

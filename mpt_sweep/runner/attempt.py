@@ -153,8 +153,8 @@ class Attempt:
         validation = load(self.trial.validation) if self.trial.validation else None
         started, acceleration = time.monotonic(), self._device.acceleration(run, data)
         trainer = Trainer(run.settings, data, acceleration, validation)
-        if not features and (start := starting_weights(run.settings, self._cache)):
-            trainer.model.load_state_dict(start, strict=False)
+        if run.settings.weights or not features:
+            trainer.model.load_state_dict(starting_weights(run.settings, self._cache), strict=False)
         trainer.before_first_shortcut = lambda: self._device.verify(run, data, acceleration)
         history = self._resume(trainer)
         history.setup_seconds += time.monotonic() - started

@@ -55,7 +55,7 @@ def put_backbone_in(folder: RunFolder, settings: Training, cache: Cache) -> None
     source = cache.backbone(entry.fingerprint)
     # Runs on stored features never read it, so its damage would show only when one is loaded.
     if not exists(source) or _version(source) not in _FOUND_SOUND:
-        starting_weights(settings, cache)
+        starting_weights(settings.but(weights=None), cache)
         _FOUND_SOUND.add(_version(source))
     try:
         atomic.link(source, folder.backbone)

@@ -57,7 +57,7 @@ class ImageSet(Spec):
 
 
 class StartingWeights(Spec):
-    """What `weights=` names. Only the fingerprint, which names its cache file, is hashed."""
+    """What `weights=` names. Its fingerprint names its cache file; only fingerprints are hashed."""
 
     fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]*$")]
     name: Line
@@ -66,9 +66,13 @@ class StartingWeights(Spec):
     outliers: tuple[ImageSet, ...] = ()
     # Whether a run of ours trained it, with a built-in loss and prior.
     loss_is_known: bool = False
+    # The fingerprint of a pretrained backbone that it holds unchanged, whose features it can use.
+    backbone: str = ""
 
     def identity(self) -> dict[str, Any]:
-        return {"fingerprint": self.fingerprint}
+        return {
+            key: getattr(self, key) for key in ("fingerprint", "backbone") if getattr(self, key)
+        }
 
 
 class Training(Spec):

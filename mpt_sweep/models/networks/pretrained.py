@@ -91,9 +91,15 @@ def pretrained_entry(settings: Training) -> Pretrained | None:
     return Pretrained.of(settings.model) if is_pretrained else None
 
 
+def frozen_backbone(settings: Training) -> Pretrained | None:
+    """The run's network, if its backbone has the published weights from start to end."""
+    entry, start = pretrained_entry(settings), settings.weights
+    is_kept = entry and entry.frozen and (start is None or start.backbone == entry.fingerprint)
+    return entry if is_kept else None
+
+
 def may_share_features(settings: Training) -> bool:
     """Whether the backbone is frozen, and sees the same images in every epoch and run."""
-    entry = pretrained_entry(settings)
-    varies = settings.crop or settings.flip or settings.input_noise or settings.weights
+    varies = settings.crop or settings.flip or settings.input_noise
     stored_prior = settings.prior == UNIFORM_PRIOR or settings.prior.name == OUTLIER_PRIOR
-    return bool(entry and entry.frozen and not varies and stored_prior)
+    return bool(frozen_backbone(settings) and not varies and stored_prior)
