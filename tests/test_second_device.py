@@ -14,6 +14,7 @@ from mpt_sweep.evaluation.evaluator import Evaluator
 from mpt_sweep.models.build import build_model
 from mpt_sweep.planning.components import parse_component
 from mpt_sweep.runner.tensors import read_tensors, write_tensors
+from mpt_sweep.training import batchnorm
 from mpt_sweep.training.accelerate import Acceleration
 from mpt_sweep.training.entry import MethodEntry
 from mpt_sweep.training.trainer import Trainer
@@ -62,6 +63,8 @@ def trainer(settings, device):
 )
 def test_training_and_resuming(changes, tmp_path, monkeypatch):
     monkeypatch.setattr("mpt_sweep.host.has_only_avx2", lambda: False)  # the same layout on both
+    # And the same rounding: a CPU has a batch norm of its own, which test_models.py checks.
+    monkeypatch.setattr(batchnorm._ByFirstRows, "apply", batchnorm._by_first_rows)
     settings = training(batch_size=32, **changes)
     expected = finish(trainer(settings, "cpu"))
     with second_device():

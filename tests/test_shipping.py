@@ -26,7 +26,7 @@ from mpt_sweep.data.cache import Cache
 from mpt_sweep.data.images import Images, Shape, as_rgb
 from mpt_sweep.device_images import to_input
 from mpt_sweep.errors import UserError
-from mpt_sweep.evaluation import evaluator, metrics, scores
+from mpt_sweep.evaluation import metrics, passes, scores
 from samples import component, digits, run_here, training, trial
 
 LIBRARY = "pytorch_ood.detector."
@@ -113,7 +113,7 @@ def test_predict_gives_the_scores_that_were_measured(measured, score):
 def test_a_new_ood_set_reuses_the_fits_and_gets_the_same_figures(measured, tmp_path, monkeypatch):
     sweep = Sweep(tmp_path)
     sweep.measure(*BUILT_IN, *FROM_LIBRARY)
-    monkeypatch.delattr(evaluator.Evaluator, "_training_pass")
+    monkeypatch.delattr(passes.Passes, "_through_training_set")
     assert sweep.measure(*BUILT_IN, *FROM_LIBRARY, ood=(sweep.ood,)) == measured.figures
 
 
