@@ -14,6 +14,7 @@ from torch import nn
 
 from mpt_sweep import cost, losses
 from mpt_sweep.errors import UserError
+from mpt_sweep.specs.evaluations import labels_of
 from mpt_sweep.store.folders import RunFolder
 from mpt_sweep.training.accelerate import Acceleration
 from mpt_sweep.training.build import PriorSetting
@@ -227,6 +228,8 @@ def test_table4_has_every_quoted_row_with_and_without_mpt_on_the_same_sets(tmp_p
         for score in each.evaluations[0].detectors
         if score.name == "mood"
     }
+    scores = [score for each in trials for score in each.evaluations[0].detectors]
+    assert {"mood", "mood(score=max_energy)", "odin"} <= {*labels_of(scores).values()}
     assert moods == {("cross_entropy", "energy"), ("joint_ce", "max_energy")}
     assert len({each.protocol for trial in trials for each in trial.evaluations}) == 1
     models = [each.run.settings.model for each in trials]

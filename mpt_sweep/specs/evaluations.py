@@ -43,7 +43,7 @@ def labels_of(components: Sequence[Component]) -> dict[str, str]:
             for key, value in part.details().items()
             if any(peer.get(key) != value for peer in peers)
         ]
-        return f"{part.name}({', '.join(differing)})"
+        return f"{part.name}({', '.join(differing)})" if differing else part.name
 
     return {key: label(s) if names[s.name] > 1 else s.name for key, s in parts.items()}
 
